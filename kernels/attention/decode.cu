@@ -17,8 +17,9 @@ constexpr int kWarpTokens = 16;
 constexpr int kWarps = kPageTokens / kWarpTokens;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kBlocksPerSm = 2;
-constexpr int kStages = 3;
-constexpr int kMinRunPages = 2;  // shorter runs cost more to merge than they save
+template <int kHeadDim>
+constexpr int kStages = 384 / kHeadDim;  // 96 KiB in flight for each block
+constexpr int kMinRunPages = 2;          // shorter runs cost more to merge than they save
 constexpr int kMergeBatch = 16;
 static_assert(kMaxGroup <= kWarpRows);
 
@@ -36,7 +37,7 @@ union WarpStage {
 
 template <int kHeadDim>
 struct Shared {
-  WarpStage<kHeadDim> stages[kStages][kWarps];
+  WarpStage<kHeadDim> stages[kStages<kHeadDim>][kWarps];
   float log_sums[kWarps][kWarpRows];
 };
 
@@ -212,7 +213,6 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
                                                                         const SplitWorkspace workspace) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadDim>*>(memory);
-  cuda::let_next_kernel_start();
 
   const Run run = find_run(params);
   // Block 0 always has pages and waits, so the kernel still ends after those before it.
@@ -226,6 +226,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
     loader.start_next(stage[warp]);
   }
   cuda::wait_for_earlier_kernels();
+  cuda::let_next_kernel_start();  // any sooner, and its blocks would fill the SMs with requests ahead of ours
 
   Cursor cursor = run.start;
   Operands<kHeadDim> queries;
@@ -233,8 +234,8 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
   Accumulator<kHeadDim> output[1] = {};
   OnlineSoftmax<kHeadDim> softmax[1];
   for (int index = 0; index < run.pages; ++index) {
-    WarpStage<kHeadDim>& stage = shared.stages[index % kStages][warp];
-    wait_for_copies<kStages - 1>();
+    WarpStage<kHeadDim>& stage = shared.stages[index % kStages<kHeadDim>][warp];
+    wait_for_copies<kStages<kHeadDim> - 1>();
     __syncwarp();
     Accumulator<kWarpTokens> scores[1] = {};
     add_scores(scores, [&](int, int step) { return queries.steps[step]; }, stage.page.keys);
@@ -248,7 +249,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
     if (used.at_last_page() || !more) {
       if (more) load_queries(queries, params, cursor);
       share_result(output[0], softmax[0], params.group, stage, shared.log_sums[warp]);
-      finish_head(params, workspace, used, run.split_at(used, index), shared, index % kStages);
+      finish_head(params, workspace, used, run.split_at(used, index), shared, index % kStages<kHeadDim>);
       output[0] = {};
       softmax[0] = {};
     }

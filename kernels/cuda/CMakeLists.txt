@@ -12,8 +12,12 @@ get_filename_component(cublas_folder ${CUDA_cublasLt_LIBRARY} DIRECTORY)
 target_link_options(stoker_cuda_kernels INTERFACE "LINKER:-rpath,${cublas_folder}:/usr/local/cuda/lib64")
 
 # A tuning file is stale once the kernel that it chooses variants of has changed.
-file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/skinny_gemm.cu source_hash)
+set(source_hash)
+foreach(source skinny_gemm.cu skinny_ring.cuh skinny_inputs.cuh skinny_finish.cuh)
+  file(READ ${source} text)
+  string(SHA256 source_hash "${source_hash}${text}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+endforeach()
 string(SUBSTRING ${source_hash} 0 12 source_hash)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS skinny_gemm.cu)
 set_property(SOURCE tuner.cpp PROPERTY COMPILE_DEFINITIONS
   STOKER_KERNEL_BUILD="${source_hash}-nvcc${CMAKE_CUDA_COMPILER_VERSION}${STOKER_CONTROLS_KEY}")

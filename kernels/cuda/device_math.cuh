@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 
@@ -20,13 +21,24 @@ __device__ inline Bf16 narrow(float value) { return {__bfloat16_as_ushort(__floa
 struct Pack {
   float values[kPackElements];
 
-  __device__ static Pack load(const Bf16* from) {
-    const uint4 raw = *reinterpret_cast<const uint4*>(from);
+  __device__ static Pack load(const Bf16* from) { return of(*reinterpret_cast<const uint4*>(from)); }
+
+  __device__ static Pack of(uint4 raw) {
     return {{widen(raw.x), widen(raw.x >> 16), widen(raw.y), widen(raw.y >> 16), widen(raw.z), widen(raw.z >> 16),
              widen(raw.w), widen(raw.w >> 16)}};
   }
 
-  __device__ void store(Bf16* to) const { *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)}; }
+  __device__ void store(Bf16* to) const { *reinterpret_cast<uint4*>(to) = as_bf16(); }
+
+  __device__ uint4 as_bf16() const { return {pair(0), pair(2), pair(4), pair(6)}; }
+
+  // Each value times `factor`.
+  __device__ uint2 as_fp8(float factor) const {
+    const auto two = [&](int i) -> uint32_t {
+      return __nv_cvt_float2_to_fp8x2({values[i] * factor, values[i + 1] * factor}, __NV_SATFINITE, __NV_E4M3);
+    };
+    return {two(0) | two(2) << 16, two(4) | two(6) << 16};
+  }
 
   __device__ float& operator[](int index) { return values[index]; }
   __device__ float operator[](int index) const { return values[index]; }
@@ -35,6 +47,13 @@ struct Pack {
     float sum = 0;
     for (const float value : values) sum += value * value;
     return sum;
+  }
+
+  // The largest magnitude.
+  __device__ float largest() const {
+    float most = 0;
+    for (const float value : values) most = fmaxf(most, fabsf(value));
+    return most;
   }
 
  private:

@@ -1,7 +1,5 @@
 #include "kernels/cuda/elementwise.h"
 
-#include <cuda_fp8.h>
-
 #include <numbers>
 
 #include "kernels/cuda/device_math.cuh"
@@ -107,8 +105,7 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_kernel(const Quanti
   float largest = 0;
 #pragma unroll 2
   for (int column = first; column < job.width; column += kStride) {
-    const Pack pack = load_to_quantize(job, column, squares);
-    for (int i = 0; i < kPackElements; ++i) largest = fmaxf(largest, fabsf(pack[i]));
+    largest = fmaxf(largest, load_to_quantize(job, column, squares).largest());
   }
   const float scale = fp8_scale(block_reduce(largest, Max{}));
   const float norm_scale =
@@ -118,12 +115,8 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_kernel(const Quanti
   const float inverse = 1 / scale;
 #pragma unroll 2
   for (int column = first; column < job.width; column += kStride) {
-    const Pack pack = load_to_quantize(job, column, squares);
-    const auto pair = [&](int i) -> uint32_t {
-      return __nv_cvt_float2_to_fp8x2({pack[i] * inverse, pack[i + 1] * inverse}, __NV_SATFINITE, __NV_E4M3);
-    };
-    *reinterpret_cast<uint2*>(job.output.values + int64_t{blockIdx.x} * job.width + column) = {pair(0) | pair(2) << 16,
-                                                                                               pair(4) | pair(6) << 16};
+    *reinterpret_cast<uint2*>(job.output.values + int64_t{blockIdx.x} * job.width + column) =
+        load_to_quantize(job, column, squares).as_fp8(inverse);
   }
 }
 

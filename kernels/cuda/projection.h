@@ -25,7 +25,7 @@ struct ProjectionShape {
   int inner = 0;  // a multiple of 8, or of 16 in FP8
   Finish finish = Finish::kStore;
   int rows = 0;
-  bool fp8 = false;  // both factors are quantised; the columns are a multiple of 16, and the finish is not kSwiGlu
+  bool fp8 = false;  // both factors are quantised; the columns are a multiple of 16
   int sms = 0;       // those of the SmShare that it runs in, or 0 on the whole GPU
 
   bool operator==(const ProjectionShape&) const = default;
@@ -71,7 +71,7 @@ constexpr int row_bucket(int rows) {
 
 // Our own kernel for few rows, with the norm and the finish fused in.
 struct SkinnyVariant {
-  int stages = 0;  // how far it reads ahead, in steps of 16 KiB for each block
+  int stages = 0;  // how far it reads ahead, in steps of 32 KiB for each block
 
   bool operator==(const SkinnyVariant&) const = default;
 };

@@ -23,12 +23,11 @@ bool Projector::supports(const ProjectionShape& shape, const Method& method) con
   return library_.supports(gemm_of(shape), std::get<LtAlgorithm>(method));
 }
 
-void Projector::run(const Projection& given, const Method& method, cudaStream_t stream) const {
-  const Projection projection = given.shape.fp8 ? quantized(given, stream) : given;
+void Projector::run(const Projection& projection, const Method& method, cudaStream_t stream) const {
   if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
-    run_skinny(projection, *variant, stream);
+    run_skinny(skinny_prepares_input(projection) ? projection : quantized(projection, stream), *variant, stream);
   } else {
-    run_library(projection, std::get<LtAlgorithm>(method), stream);
+    run_library(quantized(projection, stream), std::get<LtAlgorithm>(method), stream);
   }
 }
 
@@ -38,18 +37,17 @@ Projection Projector::bare_product(const Projection& projection) const {
           .weights = projection.weights,
           .output = projection.shape.finish == Finish::kSwiGlu ? scratch_.gate_up : projection.output,
           .fp8_weights = projection.fp8_weights,
-          .fp8_input =
-              projection.shape.fp8 ? Fp8Matrix{scratch_.quantized.values, scratch_.quantized.scales} : Fp8Matrix{}};
+          .fp8_input = projection.fp8_input};
 }
 
-// Enqueues the quantisation of the input, and returns what is left to do.
 Projection Projector::quantized(const Projection& projection, cudaStream_t stream) const {
+  if (!projection.shape.fp8) return projection;
   quantize({projection.input, projection.shape.rows, projection.shape.inner, projection.norm, projection.gated,
             scratch_.quantized},
            stream);
   Projection rest = projection;
   rest.norm = {};
-  rest.fp8_input = bare_product(projection).fp8_input;
+  rest.fp8_input = {scratch_.quantized.values, scratch_.quantized.scales};
   return rest;
 }
 

@@ -28,13 +28,15 @@ class Projector {
   bool supports(const ProjectionShape& shape, const Method& method) const;
 
   // `method` supports the shape, or that with row_bucket(rows) rows.
-  void run(const Projection& given, const Method& method, cudaStream_t stream) const;
+  void run(const Projection& projection, const Method& method, cudaStream_t stream) const;
 
   // The matrix product that cuBLASLt would be asked for, without norm or further steps.
   Projection bare_product(const Projection& projection) const;
 
- private:
+  // In FP8, enqueues the quantisation of the input. Returns what is left to do.
   Projection quantized(const Projection& projection, cudaStream_t stream) const;
+
+ private:
   void run_skinny(const Projection& projection, SkinnyVariant variant, cudaStream_t stream) const;
   void run_library(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const;
 

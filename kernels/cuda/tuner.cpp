@@ -104,7 +104,7 @@ bool Tuner::is_right(const Projection& sample, const Method& method) {
               stream_);
   check(cudaMemsetAsync(wrong_.data(), 0, wrong_.bytes(), stream_), "clear GPU memory");
   projector_.run(product, method, stream_);
-  spot_check(product, wrong_.data(), stream_);
+  spot_check(projector_.quantized(product, stream_), wrong_.data(), stream_);
   bool wrong = true;
   copy_and_wait(&wrong, wrong_.data(), sizeof wrong);
   return !wrong;

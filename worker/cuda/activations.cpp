@@ -24,7 +24,7 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
 
   Carver mlp = common;
   gate_up = mlp.take<Bf16>(rows * 2 * architecture.intermediate);
-  activated = mlp.take<Bf16>(architecture.fp8 ? 0 : rows * architecture.intermediate);
+  activated = mlp.take<Bf16>((architecture.fp8 ? kEarlySwiGluRows : rows) * architecture.intermediate);
 
   Carver head = common;
   logits = head.take<float>(sequences * logits_stride);

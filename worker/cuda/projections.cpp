@@ -13,8 +13,7 @@ Projections::Projections(const Architecture& architecture, const BackendMemory& 
 
 Projection Projections::get(Part part, int layer, int rows, const int32_t* slots) const {
   const WeightLayout::Layer& offsets = layout_.layers[layer];
-  // In FP8, SwiGLU is left to the kernel that quantises the input of the down projection.
-  const bool late_swiglu = architecture_.fp8;
+  const bool late_swiglu = architecture_.fp8 && rows > kEarlySwiGluRows;
   Bf16* within_mlp = late_swiglu ? activations_.gate_up : activations_.activated;
   Projection projection;
   switch (part) {

@@ -97,7 +97,8 @@ struct Problem {
     bucket.rows = static_cast<int>(room);
     std::vector<Method> all = projector.candidates(bucket);
     const size_t skinny = skinny_variants(bucket).size();
-    EXPECT_EQ(skinny > 0, shape.rows <= kMaxSkinnyRows);
+    const bool has_room = current_gpu().max_shared_bytes > 160 * 1024;
+    EXPECT_TRUE(shape.rows > kMaxSkinnyRows ? skinny == 0 : skinny > 0 || !has_room);
     EXPECT_GT(all.size(), skinny) << "cuBLASLt has nothing for " << shape_name(shape) << ", " << room << " rows";
     if (shape.fp8) return all;
     if (skinny == 0) return {all.at(0)};
@@ -171,6 +172,13 @@ TEST_P(ProjectionTest, FewerColumnsThanSmsWithNorm) {
 TEST_P(ProjectionTest, AddsOverMoreStepsThanStages) {
   const Problem problem({136, 3592, Finish::kAdd, rows()}, false);
   problem.expect(problem.sums(), kBf16Error);
+}
+
+TEST_P(ProjectionTest, InputsAsWideAsALoneRowMayBeAndWider) {
+  for (const auto& [inner, normed] : {std::pair{8192, true}, {8200, true}, {16384, false}, {16392, false}}) {
+    const Problem problem({40, inner, Finish::kStore, rows()}, normed);
+    problem.expect(problem.products, kBf16Error);
+  }
 }
 
 TEST_P(ProjectionTest, SwiGlu) {
@@ -287,14 +295,28 @@ TEST_P(Fp8Test, AddsAfterSwiGluOverMoreStepsThanStages) {
   problem.expect(problem.sums(), kFp8Error);
 }
 
+TEST_P(Fp8Test, SwiGluAfterANorm) {
+  const Problem problem({2 * 1200, 4112, Finish::kSwiGlu, rows(), true}, true);
+  problem.expect(reference::swiglu(problem.products, 1200), 2 * kFp8Error);
+}
+
+TEST_P(Fp8Test, AddsInputsAsWideAsALoneRowMayBeAndWider) {
+  for (const int inner : {16384, 16400}) {
+    const Problem problem({144, inner, Finish::kAdd, rows(), true}, false);
+    problem.expect(problem.sums(), kBf16Error);
+  }
+}
+
 TEST_P(Fp8Test, RopeWithBias) { check_rope(rows(), 64, true, false, true); }
 TEST_P(Fp8Test, RopeWithHeadNorms) { check_rope(rows(), 128, false, true, true); }
 
 TEST_P(Fp8Test, TheTunerAcceptsEveryCandidate) {
-  const Problem problem({256, 14336, Finish::kAdd, row_bucket(rows()), true}, false, true);
-  Tuner tuner(problem.projector, problem.stream);
-  for (const Method& method : problem.methods()) {
-    EXPECT_TRUE(tuner.time_if_right_us({&problem.projection, 1}, method)) << format_method(method);
+  for (const bool gated : {false, true}) {
+    const Problem problem({256, 14336, Finish::kAdd, row_bucket(rows()), true}, false, gated);
+    Tuner tuner(problem.projector, problem.stream);
+    for (const Method& method : problem.methods()) {
+      EXPECT_TRUE(tuner.time_if_right_us({&problem.projection, 1}, method)) << format_method(method);
+    }
   }
 }
 

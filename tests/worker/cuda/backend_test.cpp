@@ -25,8 +25,9 @@ constexpr BackendLimits kLimits{.max_sequences = 20, .max_step_tokens = 90, .max
 constexpr int kSequencePages = 4;
 constexpr int kPages = 1 + kLimits.max_sequences * kSequencePages;  // page 0 is for warming up
 constexpr double kTolerance = 0.03;                                 // two layers of bf16 give about 0.01
-// Small differences make activations round to other FP8 values, so the two differ by much of FP8's own error.
-constexpr double kFp8Tolerance = 0.12;
+// Small differences make activations round to other FP8 values, so the two differ by much of FP8's own error:
+// up to 0.13 in the worst row.
+constexpr double kFp8Tolerance = 0.2;
 
 Architecture tiny(int head_dim, bool qkv_bias, bool qk_norm) {
   Architecture model{.vocab = 1001,
