@@ -20,6 +20,12 @@ namespace {
 
 constexpr int kFailedProbesToKill = 3;
 
+constexpr const char* kCompileThreads = "TORCHINDUCTOR_COMPILE_THREADS";
+
+bool may_be_checkpointed(const WorkerConfig& config) {
+  return config.recovery.empty() || std::ranges::count(config.recovery, Route::kSnapshot) > 0 || config.parked > 0;
+}
+
 bool succeeded(const HttpResponse& response) { return response.status >= 200 && response.status < 300; }
 
 }  // namespace
@@ -35,6 +41,10 @@ std::map<std::string, std::string> CommandInstance::environment() const {
   if (context().wanted_device().starts_with("cpu") || !command().devices.empty() ||
       context().host.driver.known_gpus().size() > 1) {
     env[kVisibleDevices] = join(runtime_.gpus_to_show(), ",");
+  }
+  // PyTorch otherwise forks a compile worker for each core, and a snapshot would hold the memory of each.
+  if (context().gpu() && may_be_checkpointed(context().config) && std::getenv(kCompileThreads) == nullptr) {
+    env[kCompileThreads] = "1";
   }
   for (const auto& [name, value] : command().env) env[name] = port_.substitute(value);
   return env;

@@ -10,10 +10,10 @@
 namespace stoker {
 
 // Looks in /proc for what would hang a checkpoint, or let it succeed and every restore fail: a live NCCL communicator,
-// managed memory, MIG, MPS, or a child forked after CUDA began. Gives one line that names the first such process and
-// the cause. An empty answer proves nothing, for imported IPC memory leaves no trace there: only a restore does.
+// managed memory, MIG or MPS. Gives one line that names the first such process and the cause.
+// An empty answer proves nothing, for imported IPC memory leaves no trace there: only a restore does.
 //
-// Pass the whole tree, parents first, and call it before Driver::cuda_processes(), which NCCL can hang.
+// Pass the whole tree, and call it before Driver::cuda_processes(), which NCCL can hang.
 Task<std::string> find_checkpoint_hazard(std::vector<pid_t> pids);
 
 }  // namespace stoker

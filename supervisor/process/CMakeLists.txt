@@ -2,6 +2,6 @@ stoker_library(stoker_procfs SOURCES account.cpp namespaces.cpp procfs.cpp PUBLI
 stoker_program(stoker-init SOURCES init_main.cpp LINK stoker_procfs stoker_ipc)
 
 stoker_library(stoker_process
-  SOURCES exit_status.cpp init_process.cpp run_program.cpp sandbox.cpp
+  SOURCES exit_status.cpp init_process.cpp remote_calls.cpp run_program.cpp sandbox.cpp
   PUBLIC stoker_async stoker_procfs)
 add_dependencies(stoker_process stoker-init)

@@ -12,6 +12,16 @@
 namespace stoker {
 namespace {
 
+std::string_view after_fields(std::string_view line, int count) {
+  for (int i = 0; i < count; ++i) {
+    line.remove_prefix(std::min(line.find_first_not_of(' ', line.find(' ')), line.size()));
+  }
+  return line;
+}
+
+}  // namespace
+namespace {
+
 void append_children(pid_t parent, std::vector<pid_t>& pids) {
   std::error_code gone;
   for (fs::directory_iterator thread(formatted("/proc/{}/task", parent), gone), end; thread != end;
@@ -85,6 +95,52 @@ bool is_alive(pid_t pid) {
   const std::string status = read_proc(pid, "status");
   const std::string_view state = value_after(status, "State:");
   return !state.empty() && state.front() != 'Z' && state.front() != 'X';
+}
+
+std::map<int, std::string> open_files(pid_t pid) {
+  std::map<int, std::string> files;
+  std::error_code ended;
+  for (fs::directory_iterator fd(formatted("/proc/{}/fd", pid), ended), end; fd != end; fd.increment(ended)) {
+    files[std::stoi(fd->path().filename())] = fs::read_symlink(*fd, ended);
+  }
+  return files;
+}
+
+std::map<std::string, std::string> named_sockets(pid_t pid) {
+  constexpr int kFieldsBeforeInode = 6;
+  std::map<std::string, std::string> names;
+  const std::string table = read_proc(pid, "net/unix");
+  for (const std::string_view line : split(table, '\n')) {
+    const std::string_view rest = after_fields(line, kFieldsBeforeInode);
+    if (const size_t space = rest.find(' '); space != std::string_view::npos) {
+      names[formatted("socket:[{}]", rest.substr(0, space))] = rest.substr(space + 1);
+    }
+  }
+  return names;
+}
+
+std::set<std::string> bound_socket_names(pid_t pid) {
+  const std::map<std::string, std::string> all = named_sockets(pid);
+  std::set<std::string> names;
+  for (const auto& [fd, link] : open_files(pid)) {
+    if (const auto named = all.find(link); named != all.end()) names.insert(named->second);
+  }
+  return names;
+}
+
+std::vector<ProcessMapping> mappings_of(pid_t pid) {
+  constexpr int kFieldsBeforeName = 5;
+  std::vector<ProcessMapping> mappings;
+  const std::string table = read_proc(pid, "maps");
+  for (const std::string_view line : split(table, '\n')) {
+    const std::string_view access = after_fields(line, 1);
+    if (access.size() < 4) continue;
+    ProcessMapping& mapping = mappings.emplace_back();
+    std::from_chars(std::from_chars(line.begin(), line.end(), mapping.start, 16).ptr + 1, line.end(), mapping.end, 16);
+    mapping.writes_through = access[1] == 'w' && access[3] == 's';
+    mapping.name = after_fields(line, kFieldsBeforeName);
+  }
+  return mappings;
 }
 
 uint64_t anonymous_bytes(const std::vector<pid_t>& pids) {

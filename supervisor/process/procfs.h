@@ -3,7 +3,9 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +30,22 @@ std::vector<pid_t> children(pid_t parent);
 // Parents come before their children. Zombies are included.
 std::vector<pid_t> descendants(pid_t ancestor);
 bool is_alive(pid_t pid);
+
+// Where its descriptors lead.
+std::map<int, std::string> open_files(pid_t pid);
+
+// The named Unix sockets of its network namespace, keyed as open_files() shows them. An abstract name starts with @.
+std::map<std::string, std::string> named_sockets(pid_t pid);
+// The names of those that it has open.
+std::set<std::string> bound_socket_names(pid_t pid);
+
+struct ProcessMapping {
+  uint64_t start = 0;
+  uint64_t end = 0;
+  bool writes_through = false;  // shared and writable
+  std::string name;             // a path, a word in brackets, or nothing
+};
+std::vector<ProcessMapping> mappings_of(pid_t pid);
 
 // Their resident memory that belongs to no file.
 uint64_t anonymous_bytes(const std::vector<pid_t>& pids);

@@ -6,6 +6,6 @@ stoker_library(stoker_snapshot_store
   PRIVATE dep::zstd)
 
 stoker_library(stoker_snapshot
-  SOURCES addresses.cpp criu.cpp criu_image.cpp dump.cpp memory_extract.cpp memory_fill.cpp rebind.cpp restore.cpp
-          shared_files.cpp
+  SOURCES addresses.cpp criu.cpp criu_image.cpp dump.cpp forked.cpp memory_extract.cpp memory_fill.cpp rebind.cpp
+          restore.cpp shared_files.cpp
   PUBLIC stoker_process stoker_snapshot_store)

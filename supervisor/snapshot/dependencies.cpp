@@ -83,20 +83,25 @@ void add_named(const fs::path& path, WallClock::time_point started, std::set<std
   }
 }
 
-// Left out are the files that the image holds itself, and those that the process writes through its mapping.
+// Compilers' caches, such as Triton's, write a library again while a process has it mapped.
+bool maps_equal_bytes(pid_t pid, const ProcessMapping& mapping, const FileStamp& file) {
+  const auto mapped = look_at(formatted("/proc/{}/map_files/{:x}-{:x}", pid, mapping.start, mapping.end));
+  return mapped && mapped->bytes == file.bytes && compute_checksum(*mapped) == checksum_of(file);
+}
+
+// Left out are the files that the image alone holds, and those that the process writes through its mapping.
 void add_mapped(pid_t pid, std::set<std::string>& paths) {
   constexpr std::string_view kDeleted = " (deleted)";
-  const std::string maps = read_proc(pid, "maps");
-  for (const std::string_view line : split(maps, '\n')) {
-    const size_t slash = line.find('/');
-    if (slash == std::string_view::npos) continue;
-    const std::string_view access = line.substr(line.find(' ') + 1, 4);
-    const std::string path(line.substr(slash));
-    if (path.starts_with("/dev/") || (access[1] == 'w' && access[3] == 's')) continue;
+  for (const ProcessMapping& mapping : mappings_of(pid)) {
+    const std::string& path = mapping.name;
+    if (!path.starts_with('/') || path.starts_with("/dev/") || mapping.writes_through) continue;
     if (!path.ends_with(kDeleted)) {
       paths.insert(path);
-    } else if (const std::string name = path.substr(0, path.size() - kDeleted.size()); look_at(name)) {
-      fail("{} has been replaced since the worker started", name);
+    } else if (const std::optional<FileStamp> successor = look_at(path.substr(0, path.size() - kDeleted.size()))) {
+      if (!maps_equal_bytes(pid, mapping, *successor)) {
+        fail("{} has been replaced since the worker started", successor->path);
+      }
+      paths.insert(successor->path);
     }
   }
 }

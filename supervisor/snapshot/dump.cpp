@@ -12,6 +12,7 @@
 #include "supervisor/snapshot/criu.h"
 #include "supervisor/snapshot/dependencies.h"
 #include "supervisor/snapshot/folders.h"
+#include "supervisor/snapshot/forked.h"
 #include "supervisor/snapshot/memory.h"
 #include "supervisor/snapshot/shared_files.h"
 
@@ -48,6 +49,7 @@ struct Dump {
       manifest.processes.push_back({inner_pid(pid), name_of(pid), std::ranges::count(request.gpu_pids, pid) > 0});
     }
     manifest.files = stamp_dependencies(request.depends_on, pids, started);
+    disarm_forked_children(pids, request.gpu_pids);
     memory_bytes = anonymous_bytes(pids);
     draft.emplace(store, memory_bytes);
   }

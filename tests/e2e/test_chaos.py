@@ -139,6 +139,7 @@ def resources(server):
     }
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.timeout(900)
 def test_chaos(engine, device, capsys):
     faults = 25 if device == "cpu" else 200

@@ -52,6 +52,7 @@ def test_of_the_kv_cache_only_pages_in_use_are_copied(engine):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_a_parked_worker_leaves_only_the_copiers_context_on_the_card(engine):
     idle = used_gpu_mib()
     server = engine("cuda:0")

@@ -42,6 +42,7 @@ def test_a_real_model_gives_the_same_answer_from_its_snapshot(start):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_the_gpu_is_the_default_and_stop_frees_it(start):
     idle = used_gpu_mib()
     server = start("serve", seeded_model("smollm2-135m"), "--recovery", "snapshot", "--port", 0, "--name", "chat")

@@ -9,6 +9,7 @@
 #include "supervisor/driver/hazards.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/criu.h"
+#include "supervisor/snapshot/forked.h"
 #include "supervisor/snapshot/shared_files.h"
 #include "tools/bench/bare.h"
 
@@ -51,6 +52,7 @@ Task<> checkpoint(const Lab& lab, Driver& driver, const Sandbox& sandbox, Image&
   }
   const std::vector<pid_t> pids = co_await driver.cuda_processes(sandbox.pids(), lab.options().timeout);
   co_await driver.checkpoint(pids, lab.options().timeout);
+  disarm_forked_children(sandbox.pids(), pids);
   for (const pid_t pid : pids) image.gpu_pids.push_back(inner_pid(pid));
 }
 

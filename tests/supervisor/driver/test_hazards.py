@@ -1,11 +1,10 @@
 """Without a GPU, a process leaves the traces that real ones were seen to leave. With one, it does the real thing."""
 
 import socket
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-import psutil
 import pytest
-from support.driver import DriverError, DriverShell
+from support.driver import DriverShell
 from support.puppet import Puppet
 
 # As an ordinary PyTorch process has them, with a folder in the place of /.
@@ -57,15 +56,6 @@ def start(tmp_path):
         yield start
 
 
-@contextmanager
-def forked_child(process):
-    child = psutil.Process(process.run("import signal; os.fork() or signal.pause()"))
-    try:
-        yield child
-    finally:
-        child.kill()
-
-
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
@@ -96,25 +86,6 @@ def test_mps_counts_only_while_its_daemon_listens(driver, start, tmp_path_factor
     with socket.create_server(str(folder / "control"), family=socket.AF_UNIX):
         assert "runs under MPS" in driver.on("hazards", process)
     assert driver.on("hazards", process) == ""
-
-
-@pytest.mark.parametrize(
-    "code", [ORDINARY_TRACES, pytest.param("use_gpu()", marks=pytest.mark.gpu)], ids=["traces", "gpu"]
-)
-def test_a_child_forked_after_cuda_began_is_named(driver, start, code):
-    parent = start(code)
-    with forked_child(parent) as child:
-        hazard = driver.on("hazards", parent, child)
-    assert hazard.startswith(f"process {child.pid} ") and f"was forked from process {parent.pid} " in hazard
-
-
-@pytest.mark.gpu
-def test_a_forked_child_really_makes_the_restore_fail(driver, start):
-    parent = start("use_gpu()")
-    with forked_child(parent):
-        driver.on("checkpoint", parent)
-        with pytest.raises(DriverError, match="cannot restore"):
-            driver.on("restore", parent)
 
 
 @pytest.mark.gpu

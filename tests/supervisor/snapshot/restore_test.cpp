@@ -290,12 +290,21 @@ TEST_F(RestoreTest, CancellingAtAnyStepLeavesNothing) {
   EXPECT_TRUE(loop.run(eventually([&] { return folders_in(store.folder()) == store.list().size(); })));
 }
 
+TEST_F(RestoreTest, AMappedFileMayHaveBeenWrittenAgainWithTheSameBytes) {
+  const Subject subject = start();
+  write_file_atomically(mapped, read_file(mapped));
+  const Snapshot snapshot = dump(subject);
+  EXPECT_EQ(restore(snapshot).ask(), "1 right");
+  write_file_atomically(mapped, "a new build");
+  EXPECT_NE(why_stale(snapshot), "");
+}
+
 TEST_F(RestoreTest, RefusesToRecordWhatTheProcessDoesNotHold) {
   const Subject subject = start(20);  // for longer than a tick of the clock that stamps files
   const fs::path script = folder / "script.py";
   write_file_atomically(script, "edited during the warm-up");
   EXPECT_ERROR(dump(subject, {script}), "script.py has changed since the worker started");
-  write_file_atomically(mapped, "a new build");
+  write_file_atomically(mapped, std::string(fs::file_size(mapped), 'y'));
   EXPECT_ERROR(dump(subject), "mapped has been replaced since the worker started");
   EXPECT_EQ(subject.ask(), "1 right");
   EXPECT_ERROR(dump(start_command({"sh", "-c", "(sleep 600 &); echo ready; exec sleep 600"})), "has lost its parent");

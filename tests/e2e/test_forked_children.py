@@ -1,0 +1,54 @@
+"""Programs whose children have the GPU open, although the driver does not checkpoint them."""
+
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+FORKING = [sys.executable, "-S", Path(__file__).with_name("forking_server.py"), "${PORT}"]
+KEYS = {"ready": "/health", "device": "cuda:0", "recovery": ["snapshot"]}
+
+
+@pytest.fixture
+def gpu_file(tmp_path):
+    (tmp_path / "dev").mkdir()
+    (path := tmp_path / "dev/nvidiactl").write_bytes(bytes(8192))
+    return path
+
+
+def check_children_come_back(server):
+    server.wait()
+    assert server.kill_worker()["route"] == "snapshot"
+    assert server.http.get("/").json() == {"children": ["!", "!"], "threads": "1"}
+    children = psutil.Process(server.worker()["instances"][0]["pid"]).children()
+    assert len(children) == 2
+    for child in children:
+        files = [str(link.readlink()) for link in Path(f"/proc/{child.pid}/fd").iterdir()]
+        assert not [name for name in files + [each.path for each in child.memory_maps()] if "/dev/nvidia" in name]
+
+
+def test_forked_children_lose_the_gpu_and_go_on(on_fake_gpus, gpu_file):
+    check_children_come_back(on_fake_gpus({"app": KEYS | {"command": [*FORKING, gpu_file]}}))
+
+
+@pytest.mark.gpu
+def test_forked_children_on_a_real_gpu(program):
+    check_children_come_back(program(command=FORKING, **KEYS))
+
+
+def test_a_process_that_has_the_gpu_open_for_itself_is_named(on_fake_gpus, gpu_file):
+    script = 'sleep 600 <"$0" & exec "$@"'
+    server = on_fake_gpus({"app": KEYS | {"command": ["sh", "-c", script, gpu_file, *FORKING]}})
+    server.wait()
+    assert "(sleep) has the GPU open, and was not checkpointed" in server.log()
+    assert server.http.get("/").json()["children"] == ["!", "!"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "threads"), [({"env": {"TORCHINDUCTOR_COMPILE_THREADS": "4"}}, "4"), ({"recovery": ["cold"]}, None)]
+)
+def test_pytorch_keeps_its_compile_workers_if_asked_to_or_never_checkpointed(on_fake_gpus, keys, threads):
+    server = on_fake_gpus({"app": KEYS | {"command": FORKING} | keys})
+    server.wait()
+    assert server.http.get("/").json()["threads"] == threads
