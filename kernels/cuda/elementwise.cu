@@ -120,6 +120,20 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_kernel(const Quanti
   }
 }
 
+__global__ void scale_kernel(const Scaling job) {
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kPackElements;
+  Pack scales;
+  for (int i = 0; i < kPackElements && column < job.width; ++i) scales[i] = job.column_scales[column + i];
+  begin_kernel();
+  if (column >= job.width) return;
+  const int64_t at = int64_t{blockIdx.x} * job.width + column;
+  const Pack products = Pack::load(job.products + at);
+  const float row_scale = job.row_scales[blockIdx.x];
+  Pack result = job.sums != nullptr ? Pack::load(job.sums + at) : Pack{};
+  for (int i = 0; i < kPackElements; ++i) result[i] += products[i] * (row_scale * scales[i]);
+  result.store((job.sums != nullptr ? job.sums : job.products) + at);
+}
+
 // Eight values from the first half of a head, and the eight that they rotate with.
 struct HeadPart {
   Pack first;
@@ -196,6 +210,10 @@ void apply_swiglu(const Bf16* gate_up, int rows, int width, Bf16* output, cudaSt
 
 void quantize(const Quantization& quantization, cudaStream_t stream) {
   launch(quantize_kernel, {.grid = dim3(quantization.rows), .block = dim3(kQuantizeThreads)}, stream, quantization);
+}
+
+void apply_scales(const Scaling& scaling, cudaStream_t stream) {
+  launch(scale_kernel, over_rows(scaling.rows, scaling.width / kPackElements), stream, scaling);
 }
 
 void rope_and_store(Bf16* qkv, int rows, const RopeStore& rope, cudaStream_t stream) {

@@ -62,6 +62,18 @@ struct Quantization {
 
 void quantize(const Quantization& quantization, cudaStream_t stream);
 
+// Products of quantised values, which still lack the scales of both factors.
+struct Scaling {
+  Bf16* products = nullptr;  // [rows][width]
+  int rows = 0;
+  int width = 0;
+  const float* row_scales = nullptr;
+  const float* column_scales = nullptr;  // no kernel in flight writes these
+  Bf16* sums = nullptr;                  // the results are added to these, or without them replace the products
+};
+
+void apply_scales(const Scaling& scaling, cudaStream_t stream);
+
 // Where a token's keys and values go. A padding row has kNoSlot, and writes none.
 constexpr int32_t kv_slot(int32_t page, int32_t position) {
   return page * KvLayout::kPageTokens + position % KvLayout::kPageTokens;

@@ -86,7 +86,7 @@ struct Problem {
              "describe a matrix product");
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     if (shape.sms != 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t{shape.sms});
-    if (!shape.fp8) return;
+    if (!shape.fp8 || scales_afterwards(shape)) return;
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F});
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F});
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weight_scales);

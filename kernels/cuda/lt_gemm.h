@@ -40,7 +40,8 @@ class LtGemm {
 
   bool supports(const ProjectionShape& shape, const LtAlgorithm& algorithm) const;
 
-  // The projection's norm is not applied. In FP8, which the library has for sm_90 alone, it reads `fp8_input`.
+  // The projection's norm is not applied. In FP8, which the library has for sm_90 alone, it reads `fp8_input`,
+  // and applies the scales unless scales_afterwards().
   void multiply(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const;
 
  private:

@@ -25,7 +25,7 @@ struct ProjectionShape {
   int inner = 0;  // a multiple of 8, or of 16 in FP8
   Finish finish = Finish::kStore;
   int rows = 0;
-  bool fp8 = false;  // both factors are quantised; the columns are a multiple of 16
+  bool fp8 = false;  // both factors are quantised; the columns are a multiple of 16, and the output is bf16
   int sms = 0;       // those of the SmShare that it runs in, or 0 on the whole GPU
 
   bool operator==(const ProjectionShape&) const = default;
@@ -56,17 +56,22 @@ constexpr int output_stride(const ProjectionShape& shape) {
   return ((shape.finish == Finish::kSwiGlu ? shape.columns / 2 : shape.columns) + 7) / 8 * 8;
 }
 
-// The bare matrix product within a shape.
-constexpr ProjectionShape gemm_of(ProjectionShape shape) {
-  if (shape.finish == Finish::kSwiGlu || shape.finish == Finish::kRope) shape.finish = Finish::kStore;
-  return shape;
-}
-
 // Row counts that share a tuning and a graph: 1, 2, 4, 8, then multiples of 16, then four in each doubling.
 constexpr int row_bucket(int rows) {
   const auto power = static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
   const int step = std::max(std::min(power, 16), power / 8);
   return (rows + step - 1) / step * step;
+}
+
+// cuBLASLt applies scales by row and column only in tiles of 128 by 128, of which few rows make too few for the SMs.
+constexpr bool scales_afterwards(const ProjectionShape& shape) { return shape.fp8 && row_bucket(shape.rows) < 512; }
+
+// The bare matrix product within a shape.
+constexpr ProjectionShape gemm_of(ProjectionShape shape) {
+  if (shape.finish == Finish::kSwiGlu || shape.finish == Finish::kRope || scales_afterwards(shape)) {
+    shape.finish = Finish::kStore;
+  }
+  return shape;
 }
 
 // Our own kernel for few rows, with the norm and the finish fused in.

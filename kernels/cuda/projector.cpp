@@ -73,9 +73,16 @@ void Projector::run_library(const Projection& projection, const LtAlgorithm& alg
   // The library's FP8 kernels are held to alignments that its check is not known to test.
   if (fp8) product.shape.rows = std::min<int>(round_up(rows, 16), row_bucket(rows));
   if (!library_.supports(product.shape, algorithm)) product.shape.rows = row_bucket(rows);
+  auto* output = static_cast<Bf16*>(projection.output);
+  const bool adds_afterwards = finish == Finish::kAdd && scales_afterwards(projection.shape);
+  if (adds_afterwards) product.output = scratch_.normed;
   library_.multiply(product, algorithm, stream);
 
-  auto* output = static_cast<Bf16*>(projection.output);
+  if (scales_afterwards(projection.shape)) {
+    apply_scales({static_cast<Bf16*>(product.output), rows, columns, projection.fp8_input.scales,
+                  projection.fp8_weights.scales, adds_afterwards ? output : nullptr},
+                 stream);
+  }
   if (finish == Finish::kSwiGlu) apply_swiglu(scratch_.gate_up, rows, columns / 2, output, stream);
   if (finish == Finish::kRope) rope_and_store(output, rows, projection.rope, stream);
 }

@@ -13,7 +13,7 @@ class Projector {
  public:
   // Device memory for the steps that cuBLASLt cannot fuse. The caller owns it, and may use it between projections.
   struct Scratch {
-    Bf16* normed = nullptr;   // as large as any input that has a norm
+    Bf16* normed = nullptr;   // as large as any input that has a norm, and any output of Finish::kAdd in FP8
     Bf16* gate_up = nullptr;  // twice as large as any output of Finish::kSwiGlu
     Fp8Rows quantized;        // as large as any input in FP8
   };

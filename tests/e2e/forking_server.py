@@ -1,6 +1,6 @@
 """forking_server.py PORT [DEVICE]: forks children after CUDA began, and asks each of them for every request.
 
-A fake driver leaves no traces for them to inherit, so with DEVICE it makes those itself, and that file stands for the GPU.
+A fake driver leaves no traces for them to inherit, so with DEVICE, a file that stands for the GPU, it makes its own.
 """
 
 import ctypes

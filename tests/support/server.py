@@ -138,8 +138,13 @@ class Server:
         return psutil.Process(self.pid).children(recursive=True)
 
     def driver_helpers(self, name="stoker-driver"):
-        everyone = psutil.process_iter(["name", "ppid"])  # which passes over those that end meanwhile
-        return [each for each in everyone if each.info == {"name": name, "ppid": self.pid}]
+        """Reading every process of the host would take seconds beside busy threads."""
+        helpers = []
+        for pid in Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if (child := psutil.Process(int(pid))).name() == name:
+                    helpers.append(child)
+        return helpers
 
     def states(self):
         return {worker["name"]: worker["state"] for worker in self.ask("status")["workers"]}

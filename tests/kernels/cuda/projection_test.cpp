@@ -62,7 +62,7 @@ struct Problem {
         norm(shape.inner, 2),
         weights(shape.columns * shape.inner, 3, 1 / std::sqrt(shape.inner)),
         before(2 * room * output_stride(shape), 4),
-        normed_input(room * shape.inner),
+        normed_input(room * std::max(shape.inner, shape.columns)),
         gate_up(room * shape.columns),
         fp8_input(room, shape.inner),
         fp8_weights(shape.columns, shape.inner),
@@ -305,6 +305,12 @@ TEST_P(Fp8Test, AddsInputsAsWideAsALoneRowMayBeAndWider) {
     const Problem problem({144, inner, Finish::kAdd, rows(), true}, false);
     problem.expect(problem.sums(), kBf16Error);
   }
+}
+
+TEST_P(Fp8Test, AddsWhereTheLibraryAppliesTheScales) {
+  const Problem problem({144, 272, Finish::kAdd, 448 + rows(), true}, false);
+  ASSERT_FALSE(scales_afterwards(problem.shape));
+  problem.expect(problem.sums(), kBf16Error);
 }
 
 TEST_P(Fp8Test, RopeWithBias) { check_rope(rows(), 64, true, false, true); }
