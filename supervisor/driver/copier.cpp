@@ -17,12 +17,7 @@ Copier::Process::Process(Copier& owner, FdPair sockets)
     : program("stoker-copier", {owner.gpu_uuid_}, sockets.second.get()),
       link(
           std::move(sockets.first),
-          [&owner](Frame frame) {
-            auto answer = std::get<Copied>(decode<copier_call::Reply>(std::move(frame)));
-            const auto call = owner.calls_.find(answer.call);
-            if (call != owner.calls_.end() && !call->second) call->second = std::move(answer);
-            owner.answered_.notify_all();
-          },
+          [&owner](Frame frame) { owner.receive(decode<copier_call::Reply>(std::move(frame))); },
           [&owner](const std::string& /*reason*/) { owner.give_up_on_process("the copier died"); }) {}
 
 Copier::Process& Copier::process() {
@@ -33,10 +28,21 @@ Copier::Process& Copier::process() {
   return *process_;
 }
 
+void Copier::receive(copier_call::Reply reply) {
+  const auto call = calls_.find(std::visit([](const auto& each) { return each.call; }, reply));
+  if (call == calls_.end() || call->second.answer) return;
+  if (auto* answer = std::get_if<Copied>(&reply)) {
+    call->second.answer = std::move(*answer);
+    answered_.notify_all();
+  } else if (call->second.on_moving) {
+    call->second.on_moving();
+  }
+}
+
 void Copier::give_up_on_process(const std::string& reason) {
   process_->dead = true;
-  for (auto& [call, answer] : calls_) {
-    if (!answer) answer = Copied{.error = reason};
+  for (auto& [number, call] : calls_) {
+    if (!call.answer) call.answer = Copied{.error = reason};
   }
   answered_.notify_all();
   replacing_ = Job(replace_process());
@@ -49,7 +55,8 @@ Task<> Copier::replace_process() {
   if (!pinned_.empty()) process();
 }
 
-Task<UniqueFd> Copier::copy(RegionHandle from, RegionHandle to, std::vector<Span> spans, Duration timeout) {
+Task<UniqueFd> Copier::copy(RegionHandle from, RegionHandle to, std::vector<Span> spans, Duration timeout,
+                            std::function<void()> on_moving) {
   uint64_t bytes = 0;
   for (const Span& span : spans) bytes += span.bytes;
   timeout += std::chrono::seconds(bytes / kSlowestBytesPerSecond);
@@ -57,7 +64,8 @@ Task<UniqueFd> Copier::copy(RegionHandle from, RegionHandle to, std::vector<Span
   const uint64_t call = next_call_++;
   process().link.send(
       encode<copier_call::Request>(copier_call::Copy{call, std::move(from), std::move(to), std::move(spans)}));
-  std::optional<Copied>& answer = calls_[call];
+  calls_[call].on_moving = std::move(on_moving);
+  std::optional<Copied>& answer = calls_[call].answer;
   const Finally forget([this, call] { calls_.erase(call); });
   const auto answered = [&answer] { return answer.has_value(); };
   const bool in_time = co_await answered_.until(answered, after(timeout));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -23,7 +24,9 @@ class Copier {
 
   // See copier_call::Copy. Gives the descriptor of a region that it created. A copier that takes `timeout` longer than
   // a slow disk would is killed. After an Error or a cancellation, `to` may still be written to.
-  Task<UniqueFd> copy(RegionHandle from, RegionHandle to, std::vector<Span> spans, Duration timeout);
+  // `on_moving` may be called meanwhile; see copier_call::Moving.
+  Task<UniqueFd> copy(RegionHandle from, RegionHandle to, std::vector<Span> spans, Duration timeout,
+                      std::function<void()> on_moving = {});
 
   // Keeps a memfd pinned, in the background. It must stay open until unpin().
   void pin(int fd);
@@ -38,13 +41,19 @@ class Copier {
     bool dead = false;
   };
 
+  struct Call {
+    std::function<void()> on_moving;
+    std::optional<copier_call::Copied> answer;
+  };
+
   Process& process();
+  void receive(copier_call::Reply reply);
   void give_up_on_process(const std::string& reason);
   Task<> replace_process();
 
   std::string gpu_uuid_;
   std::set<int> pinned_;
-  std::map<uint64_t, std::optional<copier_call::Copied>> calls_;
+  std::map<uint64_t, Call> calls_;
   uint64_t next_call_ = 1;
   Condition answered_;
   std::unique_ptr<Process> process_;

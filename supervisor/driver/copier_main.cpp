@@ -25,16 +25,22 @@
 namespace stoker::copier_call {
 namespace {
 
-constexpr uint64_t kPieceBytes = 16 * kMiB;
+constexpr uint64_t kHostPieceBytes = 16 * kMiB;
+constexpr uint64_t kGpuPieceBytes = 64 * kMiB;  // between two, other processes get the copy engine
+
+std::vector<Span> pieces_of(const std::vector<Span>& spans, uint64_t piece_bytes) {
+  std::vector<Span> pieces;
+  for (const Span& span : spans) {
+    for (uint64_t done = 0; done < span.bytes; done += piece_bytes) {
+      pieces.push_back({span.from + done, span.to + done, std::min(piece_bytes, span.bytes - done)});
+    }
+  }
+  return pieces;
+}
 
 // Calls `work` on pieces of the spans, on every core: a page's first touch costs more than copying it.
 void for_pieces(const std::vector<Span>& spans, const std::function<void(const Span&)>& work) {
-  std::vector<Span> pieces;
-  for (const Span& span : spans) {
-    for (uint64_t done = 0; done < span.bytes; done += kPieceBytes) {
-      pieces.push_back({span.from + done, span.to + done, std::min(kPieceBytes, span.bytes - done)});
-    }
-  }
+  const std::vector<Span> pieces = pieces_of(spans, kHostPieceBytes);
   parallel_for(pieces.size(), usable_cores(), [&](size_t index, int /*thread*/) { work(pieces[index]); });
 }
 
@@ -163,7 +169,7 @@ class Server {
 
   void begin(std::shared_ptr<Copy> call) {
     open_gpu();
-    if (!gpu_ && !gpu_uuid_.empty()) return send({call->call, why_no_gpu_});
+    if (!gpu_ && !gpu_uuid_.empty()) return send(Copied{call->call, why_no_gpu_});
     run_in_background([this, from = pinned(call->from), to = pinned(call->to), call]() mutable {
       Copied answer{.call = call->call};
       try {
@@ -176,7 +182,7 @@ class Server {
     });
   }
 
-  void send(Copied answer) {
+  void send(Reply answer) {
     const std::scoped_lock lock(sending_);
     channel_.send(encode<Reply>(std::move(answer)));
   }
@@ -193,8 +199,7 @@ class Server {
     return {.mapping = Mapping::shared(memory.fd.get(), memory.bytes, writing)};
   }
 
-  UniqueFd copy(const Copy& call, std::shared_ptr<PinnedMemory> from_pinned,
-                std::shared_ptr<PinnedMemory> to_pinned) const {
+  UniqueFd copy(const Copy& call, std::shared_ptr<PinnedMemory> from_pinned, std::shared_ptr<PinnedMemory> to_pinned) {
     for (const Span& span : call.spans) {
       if (span.from + span.bytes > call.from.bytes || span.to + span.bytes > call.to.bytes)
         fail("a span is out of bounds");
@@ -207,9 +212,10 @@ class Server {
       for_pieces(call.spans, [=](const Span& piece) { std::memcpy(to + piece.to, from + piece.from, piece.bytes); });
     } else {
       const CurrentContext current(gpu_->context);
-      for (const Span& span : call.spans) {
-        cu::copy(reinterpret_cast<cu::Address>(to + span.to), reinterpret_cast<cu::Address>(from + span.from),
-                 span.bytes);
+      send(Moving{call.call});
+      for (const Span& piece : pieces_of(call.spans, kGpuPieceBytes)) {
+        cu::copy(reinterpret_cast<cu::Address>(to + piece.to), reinterpret_cast<cu::Address>(from + piece.from),
+                 piece.bytes);
       }
       cu::synchronize();
     }

@@ -45,6 +45,12 @@ struct Copy {
   static auto fields(auto& m) { return std::tie(m.call, m.from, m.to, m.spans); }
 };
 
+// A Copy to or from a GPU has made and mapped its memory, and has only bytes left to move.
+struct Moving {
+  uint64_t call = 0;
+  static auto fields(auto& m) { return std::tie(m.call); }
+};
+
 struct Copied {
   uint64_t call = 0;
   std::string error;  // empty if it worked
@@ -53,7 +59,7 @@ struct Copied {
 };
 
 using Request = std::variant<Pin, Unpin, Copy>;
-using Reply = std::variant<Copied>;
+using Reply = std::variant<Copied, Moving>;
 
 }  // namespace copier_call
 }  // namespace stoker

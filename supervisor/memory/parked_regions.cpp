@@ -53,19 +53,23 @@ void ParkedRegions::evict() {
   }
 }
 
-Task<> ParkedRegions::restore(Duration timeout) {
+Task<> ParkedRegions::restore(Duration timeout, std::function<void()> on_last_copy) {
   const uint64_t generation = regions_.generation();
   const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());
   const Instant began = Clock::now();
   last_load_ = {};
   while (regions_.generation() == generation) {
-    const auto next = std::ranges::find_if(entries_, [](const auto& each) { return each.second.evicted; });
-    if (next == entries_.end()) break;
-    Entry& entry = next->second;
+    std::vector<Entry*> left;
+    for (auto& [name, entry] : entries_) {
+      if (entry.evicted) left.push_back(&entry);
+    }
+    if (left.empty()) break;
+    Entry& entry = *std::ranges::min(left, {}, &Entry::saved_bytes);
+    const std::function<void()> on_moving = left.size() == 1 ? on_last_copy : nullptr;
     RegionHandle from{.device = "cpu"};
     if (!entry.spans.empty()) from = entry.copy->handle();
     RegionHandle region = duplicate(entry.region);
-    region.fd = co_await copier->copy(std::move(from), duplicate(region), reversed(entry.spans), timeout);
+    region.fd = co_await copier->copy(std::move(from), duplicate(region), reversed(entry.spans), timeout, on_moving);
     if (regions_.generation() != generation) break;  // `entry` has gone
 
     regions_.put(std::move(region));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -42,8 +43,9 @@ class ParkedRegions {
   Task<> save(std::string name, std::vector<Extent> extents, Duration timeout);
   // Drops the resident regions, all of which have been saved.
   void evict();
-  // Brings back those that were evicted. After an Error it can be called again.
-  Task<> restore(Duration timeout);
+  // Brings back those that were evicted, the largest copy last. After an Error it can be called again. On a GPU it
+  // calls `on_last_copy` once all their memory has been allocated.
+  Task<> restore(Duration timeout, std::function<void()> on_last_copy);
   // Has them pinned for the place's GPU, if that is not the one that they were saved from.
   void pin();
   // Takes one from before an exec. It is pinned by the next pin().

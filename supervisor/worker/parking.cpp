@@ -239,16 +239,24 @@ Task<> Worker::wake_up() {
     fire(WorkerEvent::kRest);
     co_return;
   }
-  attempt.phases.end("room");
+  // The driver serves one process at a time, so a restore that began sooner would hold up the regions' allocation.
+  allocating_regions_ = static_cast<bool>(context_.gpu());
   restoring_ = Job(restore_regions());
+  while (allocating_regions_) co_await changed_.wait();
+  attempt.phases.end("room");
   co_await fill(std::move(attempt));
 }
 
 Task<> Worker::restore_regions() {
+  const std::function<void()> allocated = [this] {
+    allocating_regions_ = false;
+    changed_.notify_all();
+  };
+  const Finally at_the_latest(allocated);
   std::string problem;
   for (int tries = 0; tries < kRestoreTries; ++tries) {
     try {
-      co_await context_.site->parked.restore(config().driver_timeout);
+      co_await context_.site->parked.restore(config().driver_timeout, allocated);
       co_return;
     } catch (const Error& error) {
       problem = error.what();

@@ -174,6 +174,7 @@ class Worker : public Tenant, public std::enable_shared_from_this<Worker> {
   std::map<std::string, uint64_t> moves_{{"parks", 0}, {"wakes", 0}, {"migrations", 0}};
 
   Mutex operating_;
+  bool allocating_regions_ = false;
   Job restoring_;
   std::list<Job> fills_;
   Job chore_;

@@ -13,9 +13,18 @@ Instant Lab::short_deadline() const {
   return after(std::min(options_.timeout, kLeast + 2 * slowest_start()));
 }
 
+// A command that has regions starts cold under each new supervisor, which can take a minute.
+bool Lab::can_reroute(Route route) const {
+  return subject_.worker.command && server_ && server_->route() != Route::kCold && route < server_->route();
+}
+
 Task<Server*> Lab::settled_server(Route route) {
   if (failed_starts_.contains(route)) throw Error(failed_starts_.at(route));
   try {
+    if (can_reroute(route)) {
+      write_file_atomically(config_file(), subject_.config_text(route));
+      co_await server_->reroute(route, long_deadline());
+    }
     if (!server_ || server_->route() != route) co_await new_server(route);
     co_await server_->settle(long_deadline());
   } catch (const Error& error) {
@@ -27,10 +36,9 @@ Task<Server*> Lab::settled_server(Route route) {
 
 Task<Server*> Lab::new_server(Route route, Arrangement arrangement) {
   co_await end_server();
-  const fs::path config_file = folder_ / "stoker.toml";
-  write_file_atomically(config_file, subject_.config_text(route, arrangement));
+  write_file_atomically(config_file(), subject_.config_text(route, arrangement));
   server_ = std::make_unique<Server>(state_, route);
-  co_await server_->launch(config_file, long_deadline());
+  co_await server_->launch(config_file(), long_deadline());
   co_return server_.get();
 }
 

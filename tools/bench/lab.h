@@ -50,6 +50,8 @@ class Lab {
 
  private:
   Duration slowest_start() const;
+  bool can_reroute(Route route) const;
+  fs::path config_file() const { return folder_ / "stoker.toml"; }
 
   const Options& options_;
   Subject subject_;

@@ -60,13 +60,19 @@ Task<> Server::launch(fs::path config_file, Instant deadline) {
   const fs::path stoker = own_program("../../bin/stoker").lexically_normal();
   const Launch launch{.argv = {stoker, "run", "--config", config_file, "--state-dir", state_.root(), "--snapshot-dir",
                                state_.snapshots()}};
-  std::unique_ptr<Sandbox> sandbox = co_await Sandbox::start(launch);
   launched_ = Clock::now();
+  std::unique_ptr<Sandbox> sandbox = co_await Sandbox::start(launch);
   program_.emplace(std::move(sandbox), [this](const std::string& line) { note_port(line); });
   while (port_ == 0) {
     program_->require_running(deadline, "listen");
     co_await program_->changed().wait(deadline);
   }
+}
+
+Task<> Server::reroute(Route route, Instant deadline) {
+  const Json request{{"command", "reload"}};
+  co_await send(request, deadline);
+  route_ = route;
 }
 
 Task<> Server::end() {
@@ -79,13 +85,17 @@ void Server::note_port(const std::string& line) {
   if (port_ == 0 && at != std::string::npos) port_ = parse_listen_address(line.substr(at + kWords.size())).port;
 }
 
-Task<Status> Server::ask(Json request, Instant deadline) {
+Task<Json> Server::send(Json request, Instant deadline) {
   program_->require_running(kNever, "answer");
   Timer give_up([this] { program_->sandbox().kill(); });
   give_up.set(deadline);
-  if (!request.contains("worker")) request["worker"] = kWorkerName;
   Task<Json> asking = in_thread([state = state_, request] { return ask_supervisor(state, request); });
-  const Json result = co_await asking;
+  co_return co_await asking;
+}
+
+Task<Status> Server::ask(Json request, Instant deadline) {
+  if (!request.contains("worker")) request["worker"] = kWorkerName;
+  const Json result = co_await send(request, deadline);
   if (!result.contains("workers")) co_return read_status(result);
   co_return read_status(result["workers"].at(request["worker"] == kWorkerName ? 0 : 1));
 }

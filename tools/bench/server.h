@@ -48,6 +48,8 @@ class Server {
 
   // Runs `stoker run`, and returns as soon as it listens. The worker is not ready yet.
   Task<> launch(fs::path config_file, Instant deadline);
+  // Reloads the config file, which now names that route.
+  Task<> reroute(Route route, Instant deadline);
   Task<> end();
 
   Route route() const { return route_; }
@@ -69,6 +71,7 @@ class Server {
   Task<Status> settle(Instant deadline, pid_t dead = 0);
 
  private:
+  Task<Json> send(Json request, Instant deadline);
   Task<Status> ask(Json request, Instant deadline);
   void note_port(const std::string& line);
 
