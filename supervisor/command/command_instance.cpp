@@ -20,8 +20,6 @@ namespace {
 
 constexpr int kFailedProbesToKill = 3;
 
-constexpr const char* kCompileThreads = "TORCHINDUCTOR_COMPILE_THREADS";
-
 bool may_be_checkpointed(const WorkerConfig& config) {
   return config.recovery.empty() || std::ranges::count(config.recovery, Route::kSnapshot) > 0 || config.parked > 0;
 }
@@ -37,14 +35,11 @@ CommandInstance::CommandInstance(WorkerContext& context, Role initial_role, Comm
       upstream_(port_.number()) {}
 
 std::map<std::string, std::string> CommandInstance::environment() const {
-  std::map<std::string, std::string> env{{"PORT", std::to_string(port_.number())}, {"PYTHONUNBUFFERED", "1"}};
+  std::map<std::string, std::string> env =
+      default_environment(port_.number(), context().gpu() && may_be_checkpointed(context().config));
   if (context().wanted_device().starts_with("cpu") || !command().devices.empty() ||
       context().host.driver.known_gpus().size() > 1) {
     env[kVisibleDevices] = join(runtime_.gpus_to_show(), ",");
-  }
-  // PyTorch otherwise forks a compile worker for each core, and a snapshot would hold the memory of each.
-  if (context().gpu() && may_be_checkpointed(context().config) && std::getenv(kCompileThreads) == nullptr) {
-    env[kCompileThreads] = "1";
   }
   for (const auto& [name, value] : command().env) env[name] = port_.substitute(value);
   return env;

@@ -76,6 +76,14 @@ std::string CommandRuntime::why_no_move(const Place& target) const {
   return why_no_parking();
 }
 
+std::map<std::string, std::string> default_environment(uint16_t port, bool checkpointed_on_gpu) {
+  constexpr const char* kCompileThreads = "TORCHINDUCTOR_COMPILE_THREADS";
+  std::map<std::string, std::string> env{{"PORT", std::to_string(port)}, {"PYTHONUNBUFFERED", "1"}};
+  // PyTorch otherwise forks a compile worker for each core, and a snapshot would hold the memory of each.
+  if (checkpointed_on_gpu && std::getenv(kCompileThreads) == nullptr) env[kCompileThreads] = "1";
+  return env;
+}
+
 Task<> CommandRuntime::prepare() {
   co_await choose_device(true);
   if (!command().devices.empty()) {

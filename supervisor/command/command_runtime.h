@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "supervisor/instance/runtime.h"
@@ -10,6 +12,9 @@ namespace stoker {
 class CommandInstance;
 
 inline constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
+
+// The variables that a program gets unless its `env` says otherwise.
+std::map<std::string, std::string> default_environment(uint16_t port, bool checkpointed_on_gpu);
 
 // A worker that runs any program, and relays HTTP to it.
 class CommandRuntime : public Runtime {

@@ -101,9 +101,21 @@ Task<> Instance::suspend(Phases& phases) {
   if (uses_library_) co_await guard(detach(), limit, "detach its regions");
   phases.end("detach");
   suspended_ = true;
-  co_await guard(store_result(find_gpu_processes(), gpu_pids_), kNoLimit, "");
-  co_await guard(context_.host.driver.checkpoint(gpu_pids_, limit), kNoLimit, "");
+  co_await guard(checkpoint_gpu_processes(), kNoLimit, "");
   if (!gpu_pids_.empty()) phases.end("driver_checkpoint");
+}
+
+// A checkpoint can take many seconds, in which a helper that was still starting may begin to use CUDA.
+Task<> Instance::checkpoint_gpu_processes() {
+  constexpr int kMostRounds = 3;
+  gpu_pids_.clear();
+  for (int round = 0; round < kMostRounds; ++round) {
+    std::vector<pid_t> found = co_await find_gpu_processes();
+    std::erase_if(found, [this](pid_t pid) { return std::ranges::count(gpu_pids_, pid) > 0; });
+    if (found.empty()) break;
+    gpu_pids_.insert(gpu_pids_.end(), found.begin(), found.end());
+    co_await context_.host.driver.checkpoint(found, context_.config.driver_timeout);
+  }
 }
 
 Task<> Instance::resume(Phases& phases) {

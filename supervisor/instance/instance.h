@@ -146,6 +146,7 @@ class Instance {
   void watch(std::unique_ptr<Sandbox> sandbox, UniqueFd channel, UniqueFd output);
   Task<> spawn_and_warm(Phases& phases);
   Task<> spawn_restored(const Snapshot& snapshot, Phases& phases);
+  Task<> checkpoint_gpu_processes();
   Task<> detach();
   Task<> attach(Phases& phases);
   Task<> await_end();

@@ -1,6 +1,11 @@
 #include "supervisor/memory/parked_regions.h"
 
 #include <algorithm>
+#include <list>
+#include <set>
+
+#include "base/finally.h"
+#include "supervisor/async/job.h"
 
 namespace stoker {
 
@@ -53,32 +58,58 @@ void ParkedRegions::evict() {
   }
 }
 
-Task<> ParkedRegions::restore(Duration timeout, std::function<void()> on_last_copy) {
-  const uint64_t generation = regions_.generation();
-  const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());
-  const Instant began = Clock::now();
+// The largest copy starts first, and the other regions are allocated while it runs: 100 GB of them take about 0.15 s.
+Task<> ParkedRegions::restore(Duration timeout, std::function<void()> on_allocated) {
+  const Return common{regions_.generation(), Clock::now(), timeout};
   last_load_ = {};
-  while (regions_.generation() == generation) {
-    std::vector<Entry*> left;
-    for (auto& [name, entry] : entries_) {
-      if (entry.evicted) left.push_back(&entry);
-    }
-    if (left.empty()) break;
-    Entry& entry = *std::ranges::min(left, {}, &Entry::saved_bytes);
-    const std::function<void()> on_moving = left.size() == 1 ? on_last_copy : nullptr;
-    RegionHandle from{.device = "cpu"};
-    if (!entry.spans.empty()) from = entry.copy->handle();
-    RegionHandle region = duplicate(entry.region);
-    region.fd = co_await copier->copy(std::move(from), duplicate(region), reversed(entry.spans), timeout, on_moving);
-    if (regions_.generation() != generation) break;  // `entry` has gone
-
-    regions_.put(std::move(region));
-    entry.evicted = false;
-    last_load_ = {last_load_.bytes + entry.saved_bytes(), Clock::now() - began};
-    if (!entry.copy) continue;
-    entry.copy->used = Clock::now();
-    entry.copy->disposable = entry.region.writable;
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : entries_) {
+    if (entry.evicted) names.push_back(name);
   }
+  std::ranges::sort(names, std::greater(), [this](const std::string& name) { return entries_.at(name).saved_bytes(); });
+
+  const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());  // so that one process does all
+  std::set<std::string> allocated;
+  Condition changed;
+  std::list<Job> returns;
+  for (const std::string& name : names) {
+    returns.emplace_back(bring_back(name, common, [&allocated, &changed, name] {
+      allocated.insert(name);
+      changed.notify_all();
+    }));
+    while (!allocated.contains(name)) co_await changed.wait();
+  }
+  on_allocated();
+
+  std::optional<Error> failure;
+  for (Job& each : returns) {
+    try {
+      co_await each.join();
+    } catch (const Error& error) {
+      failure = error;
+    }
+  }
+  if (failure) throw Error(*failure);
+}
+
+Task<> ParkedRegions::bring_back(std::string name, Return common, std::function<void()> on_allocated) {
+  const Finally at_the_latest(on_allocated);
+  if (regions_.generation() != common.generation) co_return;  // the entries have gone
+  const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());
+  Entry& entry = entries_.at(name);
+  RegionHandle from{.device = "cpu"};
+  if (!entry.spans.empty()) from = entry.copy->handle();
+  RegionHandle region = duplicate(entry.region);
+  region.fd =
+      co_await copier->copy(std::move(from), duplicate(region), reversed(entry.spans), common.timeout, on_allocated);
+  if (regions_.generation() != common.generation) co_return;
+
+  regions_.put(std::move(region));
+  entry.evicted = false;
+  last_load_ = {last_load_.bytes + entry.saved_bytes(), Clock::now() - common.began};
+  if (!entry.copy) co_return;
+  entry.copy->used = Clock::now();
+  entry.copy->disposable = entry.region.writable;
 }
 
 void ParkedRegions::inherit(Entry entry) {

@@ -43,9 +43,9 @@ class ParkedRegions {
   Task<> save(std::string name, std::vector<Extent> extents, Duration timeout);
   // Drops the resident regions, all of which have been saved.
   void evict();
-  // Brings back those that were evicted, the largest copy last. After an Error it can be called again. On a GPU it
-  // calls `on_last_copy` once all their memory has been allocated.
-  Task<> restore(Duration timeout, std::function<void()> on_last_copy);
+  // Brings back those that were evicted. It calls `on_allocated` once only bytes are left to move, or it has failed.
+  // After an Error it can be called again.
+  Task<> restore(Duration timeout, std::function<void()> on_allocated);
   // Has them pinned for the place's GPU, if that is not the one that they were saved from.
   void pin();
   // Takes one from before an exec. It is pinned by the next pin().
@@ -57,6 +57,14 @@ class ParkedRegions {
   const Load& last_load() const { return last_load_; }
 
  private:
+  struct Return {
+    uint64_t generation;
+    Instant began;
+    Duration timeout;
+  };
+
+  Task<> bring_back(std::string name, Return common, std::function<void()> on_allocated);
+
   ParkStore& store_;
   RegionStore& regions_;
   const Place& place_;

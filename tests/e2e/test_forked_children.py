@@ -1,5 +1,6 @@
 """Programs whose children have the GPU open, although the driver does not checkpoint them."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -43,6 +44,23 @@ def test_a_process_that_has_the_gpu_open_for_itself_is_named(on_fake_gpus, gpu_f
     server.wait()
     assert "(sleep) has the GPU open, and was not checkpointed" in server.log()
     assert server.http.get("/").json()["children"] == ["!", "!"]
+
+
+def test_a_process_whose_cuda_begins_during_the_checkpoint_is_checkpointed_too(on_fake_gpus, fake_host):
+    hang = fake_host.faults / "cuCheckpointProcessCheckpoint"
+    hang.write_text("hang")
+    late = f"""
+import ctypes, os, signal, time
+while not os.path.exists("{hang}.reached"):
+    time.sleep(0.01)
+assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+os.remove("{hang}")
+signal.pause()
+"""
+    server = on_fake_gpus({"app": KEYS | {"command": ["sh", "-c", '"$1" -Sc "$0" & exec "$@"', late, *FORKING]}})
+    server.wait()
+    manifest = json.loads(server.cli("snapshot", "inspect", server.worker()["snapshot"], "--json").stdout)
+    assert sum(process["uses_gpu"] for process in manifest["processes"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@
 #include "base/install.h"
 #include "base/overloaded.h"
 #include "base/parallel.h"
+#include "supervisor/command/command_runtime.h"
 #include "supervisor/engine/step_tokens.h"
 #include "supervisor/http/client.h"
 #include "supervisor/process/procfs.h"
@@ -116,9 +117,8 @@ void BareEngine::run(Parsed parsed) {
 Launch BareCommand::launch() const {
   const CommandConfig& command = *subject_.worker.command;
   Launch launch{.cwd = command.cwd};
-  launch.env = {{"PORT", std::to_string(port_.number())},
-                {"PYTHONUNBUFFERED", "1"},
-                {"CUDA_VISIBLE_DEVICES", subject_.gpu ? subject_.gpu->uuid : ""}};
+  launch.env = default_environment(port_.number(), subject_.gpu.has_value());
+  launch.env[kVisibleDevices] = subject_.gpu ? subject_.gpu->uuid : "";
   for (const auto& [name, value] : command.env) launch.env[name] = port_.substitute(value);
   for (const std::string& argument : command.argv) launch.argv.push_back(port_.substitute(argument));
   return launch;
