@@ -182,9 +182,9 @@ class Server {
     });
   }
 
-  void send(Reply answer) {
+  void send(const Reply& answer) {
     const std::scoped_lock lock(sending_);
-    channel_.send(encode<Reply>(std::move(answer)));
+    channel_.send(encode(answer));
   }
 
   End open(const RegionHandle& memory, std::shared_ptr<PinnedMemory> pinned, bool writing) const {
