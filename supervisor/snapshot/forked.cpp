@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/error.h"
@@ -16,7 +17,15 @@
 namespace stoker {
 namespace {
 
-bool is_gpu_file(std::string_view path) { return path.find("/dev/nvidia") != std::string_view::npos; }
+// Under another root only the exact names count, as a user may well have a folder ~/dev/nvidia.
+bool is_gpu_file(std::string_view path) {
+  if (path.starts_with("/dev/nvidia")) return true;
+  constexpr std::array kNames{"ctl", "-uvm", "-uvm-tools", "-modeset"};
+  constexpr std::array kNumberedNames{"", "-caps/nvidia-cap"};
+  const std::string_view stem = path.substr(0, path.find_last_not_of("0123456789") + 1);
+  const auto is_named = [stem](const char* name) { return stem.ends_with(std::string("/dev/nvidia") + name); };
+  return stem == path ? std::ranges::any_of(kNames, is_named) : std::ranges::any_of(kNumberedNames, is_named);
+}
 
 // Each process binds one as CUDA begins, and keeps it through a checkpoint.
 std::set<std::string> driver_sockets(pid_t pid) {

@@ -38,11 +38,17 @@ def test_forked_children_on_a_real_gpu(program):
     check_children_come_back(program(command=FORKING, **KEYS))
 
 
-def test_a_process_that_has_the_gpu_open_for_itself_is_named(on_fake_gpus, gpu_file):
-    script = 'sleep 600 <"$0" & exec "$@"'
-    server = on_fake_gpus({"app": KEYS | {"command": ["sh", "-c", script, gpu_file, *FORKING]}})
+@pytest.mark.parametrize(
+    ("name", "is_gpu"),
+    [("nvidia0", True), ("nvidia-uvm", True), ("nvidia-caps/nvidia-cap2", True), ("nvidia/libdemo.so.1", False)],
+)
+def test_a_process_that_has_the_gpu_open_for_itself_is_named(on_fake_gpus, tmp_path, name, is_gpu):
+    (file := tmp_path / "dev" / name).parent.mkdir(parents=True)
+    file.touch()
+    server = on_fake_gpus({"app": KEYS | {"command": ["sh", "-c", 'sleep 600 <"$0" & exec "$@"', file, *FORKING]}})
     server.wait()
-    assert "(sleep) has the GPU open, and was not checkpointed" in server.log()
+    assert ("(sleep) has the GPU open, and was not checkpointed" in server.log()) == is_gpu
+    assert bool(server.worker()["snapshot"]) != is_gpu
     assert server.http.get("/").json()["children"] == ["!", "!"]
 
 
