@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <fstream>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -37,7 +38,11 @@ void parallel_for(size_t count, int threads, const std::function<void(size_t, in
   };
   {
     std::vector<std::jthread> others;
-    for (int thread = 1; thread < threads && std::cmp_less(thread, count); ++thread) others.emplace_back(drain, thread);
+    try {
+      for (int thread = 1; thread < threads && std::cmp_less(thread, count); ++thread)
+        others.emplace_back(drain, thread);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that there are do it all
+    }
     drain(0);
   }
   if (failure) std::rethrow_exception(failure);

@@ -36,7 +36,7 @@ Resident::Resident(const std::string& program, std::vector<std::string> argument
 Resident::~Resident() {
   ::kill(pid_, SIGKILL);
   // The driver's teardown takes tens of milliseconds, and a process that is stuck inside it may never end.
-  run_in_background([pid = pid_] { TEMP_FAILURE_RETRY(::waitpid(pid, nullptr, 0)); });
+  clean_up_in_background([pid = pid_] { TEMP_FAILURE_RETRY(::waitpid(pid, nullptr, 0)); });
 }
 
 }  // namespace stoker

@@ -57,7 +57,7 @@ class CleanSlate {
 }  // namespace
 
 Child::~Child() {
-  if (pid_ != 0) run_in_background([pid = pid_] { Child(pid).reap(); });
+  if (pid_ != 0) clean_up_in_background([pid = pid_] { Child(pid).reap(); });
 }
 
 bool Child::reap() {

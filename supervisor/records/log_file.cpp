@@ -19,7 +19,7 @@ void LogFile::append(std::string_view line) {
 }
 
 void LogFile::sync() const {
-  if (file_) run_in_background([file = file_] { ::fdatasync(file->get()); });
+  if (file_) clean_up_in_background([file = file_] { ::fdatasync(file->get()); });
 }
 
 void LogFile::write(std::string_view line) {

@@ -90,7 +90,7 @@ class Lease {
 // For a Draft or Lease that a task holds: a cancellation must not make the loop delete gigabytes.
 template <typename T>
 std::shared_ptr<T> freed_off_the_loop(std::unique_ptr<T> owned) {
-  return {owned.release(), [](T* object) { run_in_background([object] { delete object; }); }};
+  return {owned.release(), [](T* object) { clean_up_in_background([object] { delete object; }); }};
 }
 
 }  // namespace stoker

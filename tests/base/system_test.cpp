@@ -1,10 +1,12 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <pthread.h>
 
 #include <array>
 #include <atomic>
 #include <cstdlib>
 
+#include "base/background.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/hash.h"
@@ -105,6 +107,43 @@ TEST(Parallel, RethrowsAndBeginsNoMore) {
   EXPECT_THROW(parallel_for(1000, 4, [&begun](size_t index, int) { fail("at {}, as call {}", index, ++begun); }),
                Error);
   EXPECT_LE(begun, 4);
+}
+
+// While it lasts, no thread can be started, as its stack would not fit in the address space.
+class NoThreads {
+ public:
+  NoThreads() {
+    ::pthread_getattr_default_np(&usual_);
+    pthread_attr_t huge;
+    ::pthread_attr_init(&huge);
+    ::pthread_attr_setstacksize(&huge, size_t{1} << 60);
+    ::pthread_setattr_default_np(&huge);
+  }
+  ~NoThreads() { ::pthread_setattr_default_np(&usual_); }
+
+ private:
+  pthread_attr_t usual_{};
+};
+
+TEST(Parallel, DoesItAllWithoutFurtherThreads) {
+  const NoThreads limit;
+  int visits = 0;
+  parallel_for(100, 4, [&visits](size_t, int thread) { visits += thread == 0 ? 1 : 0; });
+  EXPECT_EQ(visits, 100);
+}
+
+TEST(Background, ACleanUpThatGetsNoThreadIsDoneByTheNext) {
+  std::atomic<int> done = 0;
+  {
+    const NoThreads limit;
+    EXPECT_THROW(run_in_background([&done] { done += 100; }), Error);
+    clean_up_in_background([&done] { done += 1; });
+    clean_up_in_background([&done] { done += 2; });
+    EXPECT_EQ(done, 0);
+  }
+  run_in_background([&done] { done += 4; });
+  wait_for_background(kNever);
+  EXPECT_EQ(done, 7);
 }
 
 TEST(Phases, AddUpToTheWhole) {
