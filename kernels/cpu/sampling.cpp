@@ -74,8 +74,8 @@ void find_largest(std::span<const float> logits, std::span<TokenLogprob> top) {
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     if (logits[token] <= top.back().logprob) continue;
     const auto place = std::ranges::upper_bound(top, logits[token], std::greater(), &TokenLogprob::logprob);
-    std::shift_right(place, top.end(), 1);
-    *place = {token, logits[token]};
+    top.back() = {token, logits[token]};
+    std::rotate(place, top.end() - 1, top.end());
   }
 }
 
