@@ -110,7 +110,7 @@ struct Sandbox::State {
     // Without a namespace, the main process's group is as much as can still be found.
     if (was_killed && !shared_memory && main_pid != 0) ::kill(-main_pid, SIGKILL);
     if (!main_status) main_status = ExitStatus{.signal = SIGKILL};
-    if (!failure) failure.emplace("the sandbox's processes have been killed");
+    if (!failure) failure.emplace("its processes were killed");
     changed.notify_all();
   }
 

@@ -162,7 +162,8 @@ Task<> Worker::begin_parking(Phases& phases) {
       const bool notified = co_await awaited.wait(deadline);
       if (notified) continue;
       gate_.mark();  // no swap tries again while these run
-      fail("it still had {} requests after {}", gate_.inside(), format_duration(limit));
+      if (gate_.inside() == 0) fail("it was still {} after {}", to_string(state_), format_duration(limit));
+      fail("{} of its requests had not ended after {}", gate_.inside(), format_duration(limit));
     }
     fire(WorkerEvent::kPark);
   }

@@ -30,6 +30,14 @@ Task<> run_in_turn(Task<> operation, Mutex& turn, std::shared_ptr<Outcome> done)
   }
 }
 
+Task<> explained(Task<> operation, std::string what_failed) {
+  try {
+    co_await operation;
+  } catch (const Error& error) {
+    throw Error(formatted("{}: {}", what_failed, error.what()), error.kind());
+  }
+}
+
 }  // namespace
 
 Worker::Worker(Host& host, WorkerConfig config)
@@ -164,7 +172,8 @@ Task<> Worker::restart(std::string snapshot_id) {
   const bool was_running = running();
   co_await start();
   if (was_running || (!snapshot_id.empty() && snapshot_id != launcher_.snapshot_id())) {
-    co_await perform(replace_replicas(std::move(snapshot_id)));
+    Task<> replacing = perform(replace_replicas(std::move(snapshot_id)));
+    co_await explained(std::move(replacing), "cannot restart " + config().name);
   }
 }
 
@@ -194,7 +203,7 @@ Task<bool> Worker::has_room_for_a_twin() {
 Task<Snapshot> Worker::create_snapshot() {
   if (!running()) fail("{}; start it first", refusal());
   const auto result = std::make_shared<Snapshot>();
-  co_await perform(snapshot_into(result));
+  co_await explained(perform(snapshot_into(result)), "cannot take a snapshot of " + config().name);
   co_return *result;
 }
 

@@ -72,3 +72,18 @@ def test_a_gpu_snapshot_says_why_it_cannot_run_on_a_host_without_one(program):
     inspect = ["snapshot", "inspect", snapshot["id"]]
     assert "absent" not in server.cli(*inspect, env=os.environ | fake_cuda_environment()).stdout
     assert "absent" in server.cli(*inspect, env=os.environ | fake_cuda_environment() | {"FAKE_CUDA_GPUS": "0"}).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "failure"),
+    [(["restart"], "cannot restart app: "), (["snapshot", "create"], "cannot take a snapshot of app: ")],
+)
+def test_a_command_that_the_driver_fails_says_what_failed_on_which_worker(
+    on_fake_gpus, fake_host, gpu_program, command, failure
+):
+    server = on_fake_gpus({"app": gpu_program()})
+    serving = server.wait()
+    (fake_host.faults / "cuInit").write_text("fail 999")
+    (fake_host.faults / RESTORE).write_text("crash")
+    assert server.cli(*command, "app", expect=1).stderr.startswith(f"stoker: {failure}")
+    assert server.pids() == [serving]

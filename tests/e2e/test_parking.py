@@ -71,7 +71,7 @@ def test_a_park_waits_for_a_stream_and_gives_up_rather_than_cut_it(engine):
     os.kill(pid, signal.SIGSTOP)
     stream = Stream(server, prompt="A", max_tokens=300, ignore_eos=True)
     wait_for(lambda: server.worker()["requests"]["waiting"], "the request")
-    assert "still had 1 requests after 200 ms" in server.cli("park", "chat", expect=1).stderr
+    assert "1 of its requests had not ended after 200 ms" in server.cli("park", "chat", expect=1).stderr
     os.kill(pid, signal.SIGCONT)
     assert len(stream.finish().token_ids) == 300
     assert server.worker()["state"] == "ready"
