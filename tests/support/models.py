@@ -4,6 +4,7 @@ STOKER_TEST_MODELS names a folder in which they are kept from one run to the nex
 """
 
 import atexit
+import fcntl
 import functools
 import json
 import os
@@ -34,7 +35,10 @@ def models_folder():
 def seeded_model(shape="tiny-llama"):
     """The folder of that shape, written once for all tests. Copy it before changing it."""
     folder = models_folder() / shape
-    return folder if folder.exists() else make_model(shape, folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{shape}.lock").open("w") as lock:  # tests in other processes may want it too
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return folder if folder.exists() else make_model(shape, folder)
 
 
 def stoker_model(model, base=".", **options):
