@@ -26,7 +26,7 @@ SwapPlan plan_for(const Rooms::Request& request, uint64_t missing, const std::ve
   return request.best_effort || freed + slack >= missing ? plan_swap(freed, occupants, Clock::now()) : plan;
 }
 
-// Gives what stands in the way, or nothing if the victims have been parked.
+// Gives what stands in the way, or nothing if it is worth looking again.
 Task<std::string> carry_out(SwapPlan plan, std::vector<std::shared_ptr<Tenant>> tenants) {
   if (plan.verdict == Verdict::kImpossible) co_return "pinned workers or other programs hold the rest";
   if (plan.verdict != Verdict::kPark) co_return "the workers there are in use";

@@ -27,7 +27,7 @@ class Tenant {
 
   virtual const Site& site() const = 0;
   virtual Occupant occupancy() const = 0;
-  // Parks it.
+  // Parks it, or does nothing if it is no longer settled: the caller holds the turn, which what unsettled it may need.
   virtual Task<> make_way() = 0;
 };
 

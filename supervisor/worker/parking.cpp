@@ -67,7 +67,9 @@ Task<> Worker::wake() {
   co_await until_serving(1);
 }
 
-Task<> Worker::make_way() { return perform(go_to_rest(ParkCause::kRoom)); }
+Task<> Worker::make_way() {
+  if (operations_ == 0) co_await perform(go_to_rest(ParkCause::kRoom));
+}
 
 Occupant Worker::occupancy() const {
   uint64_t bytes = site().resident_bytes();
@@ -99,8 +101,8 @@ Instant Worker::park_if_idle() {
 }
 
 Task<> Worker::go_to_rest(ParkCause cause) {
-  co_await until_settled();
-  if (state_ == WorkerState::kParked) co_return;
+  if (cause == ParkCause::kCommand) co_await until_settled();
+  if (state_ != WorkerState::kReady) co_return;
   Phases phases;
   Instant stopped_serving;
   try {

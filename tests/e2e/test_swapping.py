@@ -1,9 +1,11 @@
 """More models than fit: on a CPU device with a budget, and on a fake GPU."""
 
 import os
+import random
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,6 +95,24 @@ def test_workers_in_demand_take_turns_without_thrashing(crowd):
     wakes = [server.worker(name)["wakes"] for name in "abc"]
     assert max(wakes) - min(wakes) <= 2
     assert requests > 6 * sum(wakes)  # thrashing would give each wake its three waiting requests
+
+
+def test_a_worker_that_parks_by_itself_just_as_it_is_asked_to_make_room_blocks_nobody(crowd):
+    server = crowd({name: {"park_after": "30ms", "hold_timeout": "20s"} for name in "ab"}, fit=1)
+    choices = random.Random(1)
+    with ThreadPoolExecutor(2) as pool:
+        for used, other in ["ab", "ba"] * 15:
+            server.complete("A", model=used, max_tokens=1)
+            waiting = [pool.submit(server.complete, "A", model=other, max_tokens=1)]
+            # The idle timer and the other's plan then come due in one turn of the supervisor's loop.
+            time.sleep(choices.uniform(0.024, 0.029))
+            os.kill(server.pid, signal.SIGSTOP)
+            time.sleep(0.04)
+            os.kill(server.pid, signal.SIGCONT)
+            time.sleep(choices.uniform(0, 0.001))
+            waiting.append(pool.submit(server.complete, "A", model=used, max_tokens=1))
+            for answer in waiting:
+                assert answer.result()["usage"]["completion_tokens"] == 1
 
 
 def test_a_model_beyond_the_budget_says_so(start, tmp_path):
