@@ -158,7 +158,11 @@ Task<std::string> Succession::try_to_stand_still(Instant deadline) {
   why = co_await obstacle_left(Stage::kNoNewRequests, after(kShortPause));
   if (!why.empty()) co_return why;
   for (const auto& worker : supervisor_.workers()) worker->pause_requests(true);
-  co_return co_await obstacle_left(Stage::kStandingStill, deadline);
+  // Only an engine's step is worth a long wait. Whatever else comes up may itself be waiting for the paused requests.
+  while (!std::ranges::all_of(supervisor_.workers(), &Worker::requests_at_rest) &&
+         obstacle(Stage::kNoNewRequests).empty() && Clock::now() < deadline)
+    co_await sleep_for(1ms);
+  co_return co_await obstacle_left(Stage::kStandingStill, after(kShortPause));
 }
 
 void Succession::move_on() {

@@ -191,3 +191,20 @@ def test_a_client_that_stalls_in_mid_request_holds_up_no_other(engine):
         assert [server.text() for _ in range(3)] == [answer] * 3
         slow.close()
         moving.result()
+
+
+def test_a_command_that_waits_for_the_paused_streams_lets_them_go_on(engine):
+    server = engine(settings={"drain_timeout": "20s"}, recovery=["cold"])
+    pid = server.wait()
+    stream = Stream(server, prompt="A", max_tokens=700, ignore_eos=True)
+    stream.wait_for_tokens(1)
+    os.kill(pid, signal.SIGSTOP)  # so that the exec waits for the engine to let go of the stream
+    with ThreadPoolExecutor() as pool:
+        moving = pool.submit(server.cli, "reload", "--exec")
+        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        parking = pool.submit(server.cli, "park", "chat")
+        wait_for(lambda: server.worker()["parked_regions"], "the park to begin")
+        os.kill(pid, signal.SIGCONT)
+        assert len(stream.finish().token_ids) == 700
+        parking.result()
+        moving.result()
