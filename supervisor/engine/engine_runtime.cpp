@@ -41,12 +41,15 @@ Task<> EngineRuntime::prepare() {
   }
   home_->setup = make_setup(context_.place());
   co_await read_tuning();
-  Rooms::Turn turn;
-  // If there is no room to be had, it is the loader that says so, with the exact figures.
-  if (context_.host.config.workers.size() > 1 && !home_->loaded()) {
-    turn = co_await make_room(regions_bytes() + replicas_bytes(context_.place()));
-  }
+  Rooms::Turn turn = co_await make_room_to_load();
   begin_loading(std::move(turn));
+}
+
+// If there is no room to be had, it is the loader that says so, with the exact figures.
+Task<Rooms::Turn> EngineRuntime::make_room_to_load() {
+  if (context_.host.config.workers.size() == 1 || home_->loaded()) co_return nullptr;
+  const uint64_t missing = regions_bytes() - std::min(regions_bytes(), home_->site->resident_bytes());
+  co_return co_await make_room(missing + replicas_bytes(context_.place()));
 }
 
 Task<> EngineRuntime::read_tuning() {
@@ -161,11 +164,12 @@ void EngineRuntime::begin_loading(Rooms::Turn turn) {
 }
 
 // Runs beside the instances that start meanwhile, which wait for the regions only when they need them.
-Task<> EngineRuntime::load_regions(Rooms::Turn /*turn*/) {
+Task<> EngineRuntime::load_regions(Rooms::Turn turn) {
   const Instant began = Clock::now();
   const std::shared_ptr<EngineSite> home = home_;
   try {
-    co_await run_loader(home);
+    Task<> loading = turn ? run_loader(home) : load_out_of_turn(home);
+    co_await loading;
   } catch (const Error& error) {
     home->site->regions.fail_waiters(error);
     co_return;
@@ -174,6 +178,21 @@ Task<> EngineRuntime::load_regions(Rooms::Turn /*turn*/) {
   log_info("{}: loaded {} of weights onto {} in {}, beside a KV cache of {} ({} tokens)", context_.config.name,
            format_bytes(regions.at(kWeightsRegion).bytes), context_.device(), format_duration(Clock::now() - began),
            format_bytes(regions.at(kKvRegion).bytes), int64_t{ledger_of(*home)->capacity()} * model_.page_tokens);
+}
+
+// The room is most likely still its own, but a neighbour may have woken into it since it was last loaded.
+Task<> EngineRuntime::load_out_of_turn(std::shared_ptr<EngineSite> home) {
+  std::exception_ptr refusal;
+  try {
+    co_await run_loader(home);
+    co_return;
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kBadInput) throw;
+    refusal = std::current_exception();
+  }
+  const Rooms::Turn turn = co_await make_room_to_load();
+  if (!turn) std::rethrow_exception(refusal);
+  co_await run_loader(home);
 }
 
 Task<> EngineRuntime::run_loader(std::shared_ptr<EngineSite> home) {

@@ -66,8 +66,10 @@ class EngineRuntime : public Runtime {
   EngineSetup make_setup(const Place& place) const;
   Task<> read_tuning();
   void keep_tuning(EngineSite& home, std::string tuning);
+  Task<Rooms::Turn> make_room_to_load();
   void begin_loading(Rooms::Turn turn = nullptr);
   Task<> load_regions(Rooms::Turn turn);
+  Task<> load_out_of_turn(std::shared_ptr<EngineSite> home);
   Task<> run_loader(std::shared_ptr<EngineSite> home);
   const std::shared_ptr<PageLedger>& ledger_of(EngineSite& home) const;
 

@@ -54,12 +54,14 @@ void* fault_on_signal(void* signals) {
 }
 
 // Each message that a program receives shortens the file of its name in $SABOTEUR_FUSES. The last byte kills it.
+// A folder of that name kills it at every message.
 void burn_fuse() {
   const char* folder = std::getenv("SABOTEUR_FUSES");
   if (folder == nullptr) return;
   std::array<char, PATH_MAX> path{};
   static_cast<void>(std::snprintf(path.data(), path.size(), "%s/%s", folder, program_invocation_short_name));
   const int fuse = ::open(path.data(), O_RDWR | O_CLOEXEC);
+  if (fuse < 0 && errno == EISDIR) ::kill(::getpid(), SIGKILL);
   if (fuse < 0) return;
   ::flock(fuse, LOCK_EX);
   const off_t length = ::lseek(fuse, 0, SEEK_END);

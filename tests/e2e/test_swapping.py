@@ -21,13 +21,13 @@ KV_PAGES = 40
 def crowd(start, tmp_path):
     """Starts workers with these names and keys, on a device that has room for `fit` of them."""
 
-    def crowd(workers, fit):
+    def crowd(workers, fit, **options):
         model = stoker_model(seeded_model())
         kv_cache = KV_PAGES * model["page_bytes"]
         keys = {"model": seeded_model(), "device": "cpu:0", "threads": 1, "kv_cache": kv_cache, "recovery": ["cold"]}
         budget = int((fit + 0.5) * (model["weights_bytes"] + kv_cache))
         workers = {name: keys | own for name, own in workers.items()}
-        server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, cpu_devices=[budget]))
+        server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, cpu_devices=[budget]), **options)
         settled = ["parked"] * (len(workers) - fit) + ["ready"] * fit
         wait_for(lambda: sorted(server.states().values()) == settled, "all to have started")
         server.budget = budget
@@ -113,6 +113,19 @@ def test_a_worker_that_parks_by_itself_just_as_it_is_asked_to_make_room_blocks_n
             waiting.append(pool.submit(server.complete, "A", model=used, max_tokens=1))
             for answer in waiting:
                 assert answer.result()["usage"]["completion_tokens"] == 1
+
+
+def test_a_load_that_is_tried_again_takes_back_the_room_that_it_has_lost(crowd, fuses):
+    server = crowd({"a": {"restart_backoff": "2s"}, "b": {}}, fit=1, env=fuses.env)
+    server.cli("stop", "a")
+    server.cli("park", "b")
+    with ThreadPoolExecutor() as pool:
+        with fuses.at_every_message("stoker-worker"):
+            starting = pool.submit(server.cli, "start", "a")
+            wait_for(lambda: server.states()["a"] == "backoff", "a to have failed twice")
+        answer = server.text(model="b")
+        starting.result()
+    assert server.text(model="a") == answer and awake(server) == "a"
 
 
 def test_a_model_beyond_the_budget_says_so(start, tmp_path):

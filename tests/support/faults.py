@@ -1,5 +1,6 @@
 """Environments in which Stoker's programs meet faults that no signal gives. See tests/e2e/saboteur.cpp."""
 
+import contextlib
 import itertools
 import signal
 
@@ -24,6 +25,13 @@ class Fuses:
         self.folder = folder
         self.env = SABOTEUR | {"SABOTEUR_FUSES": str(folder)}
         folder.mkdir()
+
+    @contextlib.contextmanager
+    def at_every_message(self, program):
+        """Meanwhile no process of that program survives a message."""
+        (self.folder / program).mkdir()
+        yield
+        (self.folder / program).rmdir()
 
     def at_each_message(self, program, prepare, operate):
         """Calls `prepare()`, then `operate(blown)` with a fuse lit, until one does not blow. Returns how many did."""
