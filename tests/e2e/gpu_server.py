@@ -36,7 +36,9 @@ class Handler(BaseHTTPRequestHandler):
         answer = {"birth": BIRTH, "calls": Handler.calls, "gpu": f"GPU-{uuid.UUID(bytes=gpu.raw)}"}
         if regions:
             with stoker.using_regions():
-                count = tail(regions["count"], str(int(tail(regions["count"])) + (self.path != "/health")))
+                count = tail(regions["count"])
+                if self.path != "/health":  # another copy's probe must not write an old count back
+                    count = tail(regions["count"], str(int(count) + 1))
                 answer |= {"secret": tail(regions["secret"]), "count": int(count)}
         reply = json.dumps(answer).encode()
         self.send_response(200)

@@ -3,9 +3,13 @@
 import contextlib
 import os
 import random
+import re
 import signal
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,10 +17,14 @@ from support.models import seeded_model, stoker_model
 from support.server import wait_for, write_config
 from support.streams import Stream
 
+SEEDS = range(int(os.environ.get("STOKER_TEST_SEEDS", "1")))
 NAMES = ["a", "b", "c"]
 REQUEST = {"prompt": list(range(10, 100)), "max_tokens": 150, "ignore_eos": True, "temperature": 0}
 # All else that a command may fail with is a fault of Stoker's.
-EXCUSES = ("is free there", "too little memory", "already", "copier died", "killed by SIGKILL", "under way")
+EXCUSES = re.compile(
+    "is free there|too little memory|already|under way|has been removed"
+    "|(copier|helper) died|killed|No such process|process has ended"
+)
 
 
 def kill_one(server, choices, name):
@@ -25,7 +33,7 @@ def kill_one(server, choices, name):
             choices.choice(found).send_signal(signal.SIGKILL)
 
 
-def operate(server, seed):
+def operate(server, seed, devices, victims, snapshots):
     choices = random.Random(seed)
     for _ in range(25):
         name = choices.choice(NAMES)
@@ -33,50 +41,84 @@ def operate(server, seed):
             [
                 ["park", name],
                 ["wake", name],
-                ["migrate", name, "--to", choices.choice(["cpu:0", "cpu:1"]), "--force"],
+                ["migrate", name, "--to", choices.choice(devices), "--force"],
                 ["scale", name, choices.choice([1, 2])],
                 ["restart", name],
                 ["reload", "--exec"],
-                "stoker-worker",
-                "stoker-copier",
+                *victims,
+                *([["snapshot", "create", name], ["snapshot", "prune", "--keep", 0]] if snapshots else []),
             ]
         )
         if isinstance(action, str):
             kill_one(server, choices, action)
         else:
             result = server.cli(*action, expect=None)
-            assert result.returncode == 0 or any(excuse in result.stderr for excuse in EXCUSES), result.stderr
+            assert result.returncode == 0 or EXCUSES.search(result.stderr), result.stderr
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STOKER_TEST_SEEDS", "1"))))
-def test_every_stream_is_whole_and_all_is_given_back(start, tmp_path, seed):
-    model = stoker_model(seeded_model())
-    kv_cache = 40 * model["page_bytes"]
-    keys = {"model": seeded_model(), "device": "cpu:0", "threads": 1, "kv_cache": kv_cache, "restart_limit": 1000}
-    keys |= {"recovery": ["standby", "cold"], "standby": 0, "restart_backoff": 0}
-    workers = {"a": keys, "b": keys | {"standby": 1}, "c": keys | {"park_after": "20ms"}}
-    each = model["weights_bytes"] + kv_cache
-    settings = {"cpu_devices": [each * 5 // 2, each * 3 // 2], "park_memory": each * 2, "drain_timeout": "3s"}
-    server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, **settings))
-    expected = Stream(server, model="a", **REQUEST).finish().token_ids
+def mix(server, ask, seed, **choices):
+    """Two operators work while a client of each worker repeats `ask(name)`."""
     done = threading.Event()
 
-    def keep_streaming(name):
+    def keep_asking(name):
         while not done.is_set():
-            assert Stream(server, model=name, **REQUEST).finish().token_ids == expected
+            ask(name)
 
     with ThreadPoolExecutor(8) as pool:
-        clients = [pool.submit(keep_streaming, name) for name in NAMES]
+        clients = [pool.submit(keep_asking, name) for name in NAMES]
         try:
-            for operator in [pool.submit(operate, server, f"{seed} {index}") for index in range(2)]:
+            for operator in [pool.submit(operate, server, f"{seed} {index}", **choices) for index in range(2)]:
                 operator.result()
         finally:
             done.set()
         for client in clients:
             client.result()
 
+
+def stop_all(server):
+    for name in NAMES:
+        server.cli("stop", name)
+    wait_for(lambda: len(server.descendants()) == len(server.driver_helpers()), "the processes")
+    assert not [file for file in os.scandir(f"/proc/{server.pid}/fd") if "memfd" in os.readlink(file)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("snapshots", [False, True])
+def test_every_stream_is_whole_and_all_is_given_back(start, tmp_path, snapshots, seed):
+    model = stoker_model(seeded_model())
+    kv_cache = 40 * model["page_bytes"]
+    keys = {"model": seeded_model(), "device": "cpu:0", "threads": 1, "kv_cache": kv_cache, "restart_limit": 1000}
+    keys |= {"recovery": ["standby", "snapshot" if snapshots else "cold"], "standby": 0, "restart_backoff": 0}
+    workers = {"a": keys, "b": keys | {"standby": 1}, "c": keys | {"park_after": "20ms"}}
+    each = model["weights_bytes"] + kv_cache
+    settings = {"cpu_devices": [each * 5 // 2, each * 3 // 2], "park_memory": each * 2}
+    server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, **settings))
+    expected = Stream(server, model="a", **REQUEST).finish().token_ids
+
+    def ask(name):
+        assert Stream(server, model=name, **REQUEST).finish().token_ids == expected
+
+    mix(server, ask, seed, devices=["cpu:0", "cpu:1"], victims=["stoker-worker", "stoker-copier"], snapshots=snapshots)
     for name in NAMES:
         wait_for(lambda name=name: server.worker(name)["kv"]["in_use"] == 0, "the pages")
-        server.cli("stop", name)
-    wait_for(lambda: not server.descendants(), "the processes")
-    assert not [file for file in os.scandir(f"/proc/{server.pid}/fd") if "memfd" in os.readlink(file)]
+    stop_all(server)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_programs_keep_their_regions_and_give_all_back(on_fake_gpus, fake_host, gpu_program, seed):
+    keys = gpu_program(8, 16, retry_safe=True, restart_limit=1000, restart_backoff=0)
+    own = {"a": {"parked": 1}, "b": {"standby": 1}, "c": {"park_after": "20ms"}}
+    workers = {name: keys | {"path_prefix": f"/{name}"} | own[name] for name in NAMES}
+    server = on_fake_gpus(workers, gpus=2, settings={"park_memory": "64MiB"})
+    last = {name: server.get(f"/{name}") for name in NAMES}
+
+    def ask(name):
+        answer = server.get(f"/{name}")
+        assert answer["secret"] == last[name]["secret"] and answer["count"] > last[name]["count"]
+        last[name] = answer
+        time.sleep(0.02)
+
+    victims = [Path(sys.executable).name, "stoker-copier", "stoker-driver"]
+    mix(server, ask, seed, devices=["cuda:0", "cuda:1"], victims=victims, snapshots=True)
+    stop_all(server)
+    wait_for(lambda: fake_host.used_mib(0) == fake_host.used_mib(1) == 0, "the GPUs' memory")
