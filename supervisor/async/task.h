@@ -47,8 +47,8 @@ struct Promise<void> : PromiseBase {
 // A coroutine that starts when it is awaited. Destroying a suspended one cancels it: its locals are destroyed, and
 // that is its undo. A task must not destroy itself, and what it takes by reference must outlive it.
 //
-// GCC 12 destroys twice a lambda or a braced aggregate that is written inside a co_await expression. If one owns
-// anything, give it a name first.
+// GCC 12 destroys twice a lambda, a braced aggregate or the result of a ?: that is written inside a co_await
+// expression. If one owns anything, give it a name first; tools/lint checks this.
 template <typename T = void>
 class [[nodiscard]] Task {
  public:
