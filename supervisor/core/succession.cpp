@@ -126,8 +126,13 @@ Task<> Succession::exec(std::string program, int socket) {
   become(program, socket, report);
 }
 
-std::string Succession::obstacle(Stage stage) const {
+void Succession::give_up_if_overtaken() const {
   if (supervisor_.shutting_down()) fail("the supervisor is shutting down");
+  if (supervisor_.reloading_.has_waiters()) fail("a reload is waiting; the supervisor stays as it is");
+}
+
+std::string Succession::obstacle(Stage stage) const {
+  give_up_if_overtaken();
   for (const auto& worker : supervisor_.workers()) {
     // Workers may swap for as long as requests come.
     if (stage == Stage::kServing && in_parking(worker->state())) continue;
@@ -154,7 +159,10 @@ Task<std::string> Succession::try_to_stand_still(Instant deadline) {
   if (!why.empty()) co_return why;
   server_.pause("GET /health");
   const auto relays = [](const auto& worker) { return worker->config().command && worker->has_requests_inside(); };
-  while (std::ranges::any_of(supervisor_.workers(), relays) && Clock::now() < deadline) co_await sleep_for(1ms);
+  while (std::ranges::any_of(supervisor_.workers(), relays) && Clock::now() < deadline) {
+    give_up_if_overtaken();
+    co_await sleep_for(1ms);
+  }
   why = co_await obstacle_left(Stage::kNoNewRequests, after(kShortPause));
   if (!why.empty()) co_return why;
   for (const auto& worker : supervisor_.workers()) worker->pause_requests(true);

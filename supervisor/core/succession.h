@@ -42,6 +42,7 @@ class Succession {
  private:
   enum class Stage : uint8_t { kServing, kNoNewRequests, kStandingStill };
 
+  void give_up_if_overtaken() const;
   std::string obstacle(Stage stage) const;
   Task<std::string> obstacle_left(Stage stage, Instant deadline) const;
   Task<std::string> try_to_stand_still(Instant deadline);

@@ -208,3 +208,18 @@ def test_a_command_that_waits_for_the_paused_streams_lets_them_go_on(engine):
         assert len(stream.finish().token_ids) == 700
         parking.result()
         moving.result()
+
+
+def test_it_gives_way_to_a_reload_that_comes_meanwhile(program, little, tmp_path):
+    server = program(settings={"drain_timeout": "1h"}, recovery=["cold"])
+    pid = server.wait()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.http.get, "/hang")
+        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
+        moving = pool.submit(server.cli, "reload", "--exec", expect=1)
+        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        write_config(tmp_path / "stoker.toml", {"app": little | {"recovery": ["cold"], "replicas": 2}})
+        os.kill(server.pid, signal.SIGHUP)
+        assert "a reload is waiting" in moving.result().stderr
+        server.wait(active=2)
+        os.kill(pid, signal.SIGKILL)
