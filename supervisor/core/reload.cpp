@@ -92,7 +92,8 @@ Task<> Supervisor::roll(std::shared_ptr<Worker> old, std::shared_ptr<Worker> suc
   std::optional<Error> failure;
   try {
     if (!beside) swap(old, successor);
-    if (wanted_running) co_await successor->start(beside ? nullptr : old);
+    const std::shared_ptr<Worker> in_the_way = beside ? nullptr : old;
+    if (wanted_running) co_await successor->start(in_the_way);
   } catch (const Error& error) {
     failure = Error(formatted("{}; it keeps its old settings", error.what()));
   }
@@ -109,7 +110,7 @@ Task<> Supervisor::roll(std::shared_ptr<Worker> old, std::shared_ptr<Worker> suc
 
 Task<> Supervisor::dismiss(std::shared_ptr<Worker> worker) {
   if (std::erase(workers_, worker) > 0) aside_.push_back(worker);
-  co_await worker->stop();
+  co_await worker->step_down();
   std::erase(aside_, worker);
 }
 

@@ -4,7 +4,6 @@
 
 #include "base/finally.h"
 #include "base/units.h"
-#include "supervisor/http/message.h"
 
 namespace stoker {
 
@@ -22,10 +21,16 @@ void Gate::set(Admission admission, std::string refusal) {
   changed_.notify_all();
 }
 
+void Gate::turn_away(bool turning_away) {
+  turning_away_ = turning_away;
+  changed_.notify_all();
+}
+
 Task<Gate::Pass> Gate::enter(Instant arrived, Duration hold) {
   ++waiting_;
   const Finally done_waiting([this] { --waiting_; });
-  while (admission_ == Admission::kHold) co_await changed_.wait(check_hold(arrived, hold));
+  while (admission_ == Admission::kHold && !turning_away_) co_await changed_.wait(check_hold(arrived, hold));
+  if (turning_away_) throw TurnedAway(503, "the worker has been removed", "worker_unavailable");
   if (admission_ == Admission::kRefuse) throw HttpError(503, refusal_, "worker_unavailable");
   ++inside_;
   co_return Pass(this, Leave{next_serial_++});

@@ -4,9 +4,16 @@
 #include <string>
 
 #include "supervisor/async/wait.h"
+#include "supervisor/http/message.h"
 #include "supervisor/policy/lifecycle.h"
 
 namespace stoker {
+
+// The request has not been touched, and whatever has taken its worker's place may serve it.
+class TurnedAway : public HttpError {
+ public:
+  using HttpError::HttpError;
+};
 
 // Where a worker's requests wait while it is down. It must outlive them.
 class Gate {
@@ -21,6 +28,9 @@ class Gate {
   void set(Admission admission, std::string refusal);
   Admission admission() const { return admission_; }
   const std::string& refusal() const { return refusal_; }
+
+  // While this is set, those that would enter are TurnedAway. Those inside are served as before.
+  void turn_away(bool turning_away);
 
   // Waits until the gate is open. Throws an HttpError if it refuses or the hold runs out.
   Task<Pass> enter(Instant arrived, Duration hold);
@@ -45,6 +55,7 @@ class Gate {
  private:
   Admission admission_ = Admission::kRefuse;
   std::string refusal_;
+  bool turning_away_ = false;
   Instant closed_at_;
   Instant last_left_;
   size_t waiting_ = 0;

@@ -60,6 +60,8 @@ void Worker::fire(WorkerEvent event) {
       failures_ = 0;
       last_failure_.clear();
       setbacks_.clear();
+      gate_.turn_away(false);
+      drained_by_ = kNever;
       context_.host.rooms.enroll(weak_from_this());
       tasks_.spawn(reconcile());
       break;
@@ -85,7 +87,8 @@ std::string Worker::refusal() const {
 }
 
 void Worker::update_gate() {
-  gate_.set((paused_ || draining_) && running() ? Admission::kHold : admission(state_), refusal());
+  const bool holding = running() ? paused_ || draining_ : on_trial_;
+  gate_.set(holding ? Admission::kHold : admission(state_), refusal());
 }
 
 Task<> Worker::close(bool drain) {
@@ -96,7 +99,7 @@ Task<> Worker::close(bool drain) {
   context_.turn = {};
   lost_.clear();
   if (drain) {
-    const Instant deadline = after(context_.host.config.drain_timeout);
+    const Instant deadline = std::min(drained_by_, after(context_.host.config.drain_timeout));
     const auto drained = [this] { return gate_.inside() == 0 || serving() == 0; };
     co_await gate_.changed().until(drained, deadline);
   }
@@ -117,13 +120,27 @@ Task<> Worker::close(bool drain) {
 Task<> Worker::start(std::shared_ptr<Worker> predecessor) {
   while (closing_.running()) co_await closing_.join();
   fire(WorkerEvent::kStart);
-  if (predecessor) {
-    paused_ = true;
-    co_await predecessor->stop();
-    paused_ = false;
-    changed_.notify_all();
-  }
+  Task<> starting = predecessor ? take_over_from(*predecessor) : until_serving(1);
+  co_await starting;
+}
+
+Task<> Worker::take_over_from(Worker& predecessor) {
+  on_trial_ = paused_ = true;
+  const Finally over([this] {
+    on_trial_ = false;
+    update_gate();
+  });
+  co_await predecessor.step_down();
+  paused_ = false;
+  changed_.notify_all();
   co_await until_serving(1);
+}
+
+Task<> Worker::step_down() {
+  gate_.turn_away(true);
+  drained_by_ = after(context_.host.config.drain_timeout);
+  co_await gate_.changed().until([this] { return gate_.inside() == 0 || !running(); }, drained_by_);
+  co_await stop();
 }
 
 Task<> Worker::stop() {

@@ -26,7 +26,7 @@ class Worker : public Tenant, public std::enable_shared_from_this<Worker> {
   bool running() const;
 
   // These return once the worker serves, waking it if need be, and throw an Error if it fails or is stopped first.
-  // Requests are held from the start, but no instance is launched until `predecessor`, if any, has been stopped.
+  // Requests are held from the start, but no instance is launched until `predecessor`, if any, has stepped down.
   Task<> start(std::shared_ptr<Worker> predecessor = nullptr);
   Task<> wake();
   // Replaces each replica without dropping a request, with copies of that snapshot if an id is given.
@@ -46,6 +46,9 @@ class Worker : public Tenant, public std::enable_shared_from_this<Worker> {
 
   // Returns once every process has been reaped and every region dropped.
   Task<> stop();
+  // The same for a worker that gets no more requests. Those that it holds are TurnedAway, and it still recovers from
+  // failures while the others finish.
+  Task<> step_down();
 
   // Takes new values for the keys that do not shape an instance.
   void reconfigure(const WorkerConfig& config);
@@ -88,6 +91,7 @@ class Worker : public Tenant, public std::enable_shared_from_this<Worker> {
   std::string refusal() const;
   void update_gate();
   Task<> close(bool drain);
+  Task<> take_over_from(Worker& predecessor);
   Task<> until_serving(size_t replicas);
   Task<> until_settled();
   Task<> perform(Task<> operation);
@@ -155,7 +159,9 @@ class Worker : public Tenant, public std::enable_shared_from_this<Worker> {
 
   bool paused_ = false;    // an operation is holding requests, and looks after the replicas itself
   bool draining_ = false;  // one is holding new requests until the others have ended
+  bool on_trial_ = false;  // if it fails to start, its predecessor gets the requests that it holds
   bool frozen_ = false;
+  Instant drained_by_ = kNever;
   int operations_ = 0;                          // running or waiting their turn
   std::deque<std::shared_ptr<Instance>> lost_;  // replicas that have died and are yet to be replaced
   std::map<Chore, Setbacks> setbacks_;

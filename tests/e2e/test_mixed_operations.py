@@ -23,6 +23,7 @@ REQUEST = {"prompt": list(range(10, 100)), "max_tokens": 150, "ignore_eos": True
 # All else that a command may fail with is a fault of Stoker's.
 EXCUSES = re.compile(
     "is free there|too little memory|already|under way|has been removed"
+    "|changed meanwhile|stopped meanwhile|is stopping|is stopped|a reload is waiting"
     "|(copier|helper) died|killed|No such process|process has ended"
 )
 
@@ -33,7 +34,14 @@ def kill_one(server, choices, name):
             choices.choice(found).send_signal(signal.SIGKILL)
 
 
-def operate(server, seed, devices, victims, snapshots):
+def stall(server):
+    """As on a busy host, many events then come due at once."""
+    os.kill(server.pid, signal.SIGSTOP)
+    time.sleep(0.1)
+    os.kill(server.pid, signal.SIGCONT)
+
+
+def operate(server, seed, devices, victims, snapshots, edit=None):
     choices = random.Random(seed)
     for _ in range(25):
         name = choices.choice(NAMES)
@@ -45,11 +53,18 @@ def operate(server, seed, devices, victims, snapshots):
                 ["scale", name, choices.choice([1, 2])],
                 ["restart", name],
                 ["reload", "--exec"],
+                ["drain", choices.choice(devices)],
+                "stall",
                 *victims,
+                *([["reload"]] if edit else []),
                 *([["snapshot", "create", name], ["snapshot", "prune", "--keep", 0]] if snapshots else []),
             ]
         )
-        if isinstance(action, str):
+        if action == ["reload"]:
+            edit(name, choices)
+        if action == "stall":
+            stall(server)
+        elif isinstance(action, str):
             kill_one(server, choices, action)
         else:
             result = server.cli(*action, expect=None)
@@ -98,7 +113,15 @@ def test_every_stream_is_whole_and_all_is_given_back(start, tmp_path, snapshots,
     def ask(name):
         assert Stream(server, model=name, **REQUEST).finish().token_ids == expected
 
-    mix(server, ask, seed, devices=["cpu:0", "cpu:1"], victims=["stoker-worker", "stoker-copier"], snapshots=snapshots)
+    editing = threading.Lock()
+
+    def edit(name, choices):
+        with editing:
+            workers[name] = workers[name] | {"max_sequences": choices.randrange(4, 16)}
+            write_config(tmp_path / "draft.toml", workers, **settings).replace(tmp_path / "stoker.toml")
+
+    victims = ["stoker-worker", "stoker-copier"]
+    mix(server, ask, seed, devices=["cpu:0", "cpu:1"], victims=victims, snapshots=snapshots, edit=edit)
     for name in NAMES:
         wait_for(lambda name=name: server.worker(name)["kv"]["in_use"] == 0, "the pages")
     stop_all(server)

@@ -1,8 +1,15 @@
 """`stoker reload` applies what changed, and drops no request."""
 
+import os
+import shutil
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 from support.models import seeded_model
-from support.server import write_config
+from support.server import wait_for, write_config
 from support.streams import Stream
 
 
@@ -46,3 +53,55 @@ def test_a_bad_file_or_model_changes_nothing(server, chat, tmp_path, keys, code)
     write_config(tmp_path / "stoker.toml", {"chat": chat | keys})
     assert any(word in server.cli("reload", expect=code).stderr for word in ("replicass", "missing"))
     assert (server.wait(), server.text()) == (pid, answer)
+
+
+def test_requests_that_a_crashing_worker_holds_go_to_the_one_that_replaces_it(program, little, tmp_path):
+    server = program(recovery=["cold"], restart_backoff="1h")
+    pid = server.wait()
+    script = Path(little["command"][2])
+    mended = shutil.copy(script, tmp_path / "mended.py")
+    script.write_text("raise SystemExit(3)")
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: server.states() == {"app": "backoff"}, "the crash loop")
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(server.get)
+        wait_for(lambda: server.worker()["requests"]["waiting"], "the request")
+        write_config(tmp_path / "stoker.toml", {"app": little | {"command": [sys.executable, mended, "${PORT}"]}})
+        server.cli("reload")
+        assert held.result()["birth"] == server.get()["birth"]
+
+
+@pytest.mark.parametrize("room_for_a_twin", [True, False])
+def test_a_stream_outlives_its_replica_while_its_worker_is_being_replaced(engine, chat, tmp_path, room_for_a_twin):
+    keys = chat | {"device": "cpu:0", "kv_cache": "8MiB"}
+    settings = {"cpu_devices": "30MiB" if room_for_a_twin else "15MiB"}
+    server = engine(settings=settings, **keys)
+    pid = server.wait()
+    stream = Stream(server, prompt="A", max_tokens=2000, ignore_eos=True)
+    stream.wait_for_tokens(1)
+    os.kill(pid, signal.SIGSTOP)
+    write_config(tmp_path / "stoker.toml", {"chat": keys | {"max_sequences": 7}}, **settings)
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(server.cli, "reload")
+        wait_for(lambda: pid not in server.pids(), "the new worker to be the one that takes requests")
+        os.kill(pid, signal.SIGKILL)
+        assert len(stream.finish().token_ids) == 2000
+        reloading.result()
+
+
+def test_requests_that_a_failing_replacement_holds_go_back_to_the_old_settings(engine, chat, tmp_path):
+    keys = chat | {"device": "cpu:0", "kv_cache": "8MiB"}
+    server = engine(settings={"cpu_devices": "15MiB"}, **keys)
+    pid, answer = server.wait(), server.text()
+    stream = Stream(server, prompt="A", max_tokens=2000, ignore_eos=True)
+    stream.wait_for_tokens(1)
+    os.kill(pid, signal.SIGSTOP)  # the replacement cannot begin before this stream has ended
+    write_config(tmp_path / "stoker.toml", {"chat": keys | {"kv_cache": "20MiB"}}, cpu_devices="15MiB")
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(server.cli, "reload", expect=1)
+        wait_for(lambda: pid not in server.pids(), "the new worker to be the one that takes requests")
+        held = pool.submit(server.text)
+        wait_for(lambda: server.worker()["requests"]["waiting"] or held.done(), "the request")
+        os.kill(pid, signal.SIGCONT)
+        assert "keeps its old settings" in reloading.result().stderr
+        assert held.result() == answer and stream.finish()
