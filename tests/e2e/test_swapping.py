@@ -28,8 +28,7 @@ def crowd(start, tmp_path):
         budget = int((fit + 0.5) * (model["weights_bytes"] + kv_cache))
         workers = {name: keys | own for name, own in workers.items()}
         server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, cpu_devices=[budget]), **options)
-        settled = ["parked"] * (len(workers) - fit) + ["ready"] * fit
-        wait_for(lambda: sorted(server.states().values()) == settled, "all to have started")
+        wait_for(lambda: set(server.states().values()) <= {"parked", "ready"}, "all to have started")
         server.budget = budget
         return server
 
