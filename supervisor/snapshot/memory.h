@@ -17,7 +17,7 @@ inline constexpr std::string_view kMemoryPart = "memory.bin";
 inline constexpr std::string_view kExtentsPart = "memory.map";
 
 // The extents part is an array of these, and the memory part is their contents, one after another.
-struct Extent {
+struct PageRun {
   uint64_t pid = 0;  // inside the sandbox
   uint64_t address = 0;
   uint64_t bytes = 0;

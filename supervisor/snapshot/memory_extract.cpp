@@ -93,7 +93,7 @@ class PageWriter {
     if (pending_.size() >= kMiB) flush();
   }
 
-  const std::vector<Extent>& extents() const { return extents_; }
+  const std::vector<PageRun>& extents() const { return extents_; }
 
   void flush() {
     write_all(fd_.get(), pending_, path_.native());
@@ -104,7 +104,7 @@ class PageWriter {
   fs::path path_;
   UniqueFd fd_;
   std::string pending_;
-  std::vector<Extent> extents_;
+  std::vector<PageRun> extents_;
 };
 
 // Reads a file of pages from start to end, and takes its name away.
@@ -135,7 +135,7 @@ class PageReader {
   size_t used_ = 0;
 };
 
-Message narrowed(Message run, const Extent& extent) {
+Message narrowed(Message run, const PageRun& extent) {
   run.set_number(kRunAddress, extent.address);
   run.set_number(run.has(kRunPages) ? kRunPages : kRunOldPages, extent.bytes / page_bytes);
   return run;
@@ -161,7 +161,7 @@ void extract_from(const fs::path& image, const Process& process, PageWriter& ext
       if (fate == Fate::kStays) staying.add(process.pid, address, page, address != start);
       if (fate == Fate::kExtracted) extracted.add(process.pid, address, page, true);
     }
-    for (const Extent& part : std::span(staying.extents()).subspan(first))
+    for (const PageRun& part : std::span(staying.extents()).subspan(first))
       rewritten.entries.push_back(narrowed(run, part));
   }
   if (!pages.at_end()) fail("{} is not laid out as this Stoker expects", pages_file.string());

@@ -35,9 +35,9 @@ class Filler {
  public:
   Filler(const fs::path& extents_file, const std::vector<pid_t>& pids) {
     const UniqueFd fd = open_file(extents_file, O_RDONLY);
-    extents_.resize(size_of(fd.get()) / sizeof(Extent));
+    extents_.resize(size_of(fd.get()) / sizeof(PageRun));
     read_exactly_at(fd.get(), std::as_writable_bytes(std::span(extents_)), 0, extents_file.native());
-    for (const Extent& extent : extents_) {
+    for (const PageRun& extent : extents_) {
       offsets_.push_back(offsets_.back() + extent.bytes);
       if (!targets_.contains(extent.pid)) targets_.emplace(extent.pid, with_inner_pid(pids, extent.pid));
     }
@@ -65,7 +65,7 @@ class Filler {
   }
 
  private:
-  std::vector<Extent> extents_;
+  std::vector<PageRun> extents_;
   std::vector<uint64_t> offsets_{0};  // where each extent starts in the memory part, and where the last ends
   std::map<uint64_t, Target> targets_;
 };

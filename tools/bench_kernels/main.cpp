@@ -40,7 +40,7 @@ struct Options {
   std::string peers_budget = "30s";
 };
 
-std::string run_peers(const Report& report, const std::string& python, Duration budget) {
+std::string run_peers(const KernelReport& report, const std::string& python, Duration budget) {
   EventLoop loop;
   const std::vector<std::string> argv{python, own_program("peers.py"), as_json(report),
                                       std::to_string(to_ms(budget) / 1000)};
@@ -52,7 +52,7 @@ std::string run_peers(const Report& report, const std::string& python, Duration 
 void run(const Options& options) {
   const Duration peers_budget = parse_duration(options.peers_budget);
   require_gpu("benchmark the kernels");
-  Report report{.gpu = cuda::current_gpu().name};
+  KernelReport report{.gpu = cuda::current_gpu().name};
   const cuda::Stream stream;
   report.copy_gb_per_s = cuda::measure_copy_gb_per_s(stream);
   report.pinned_gb_per_s = cuda::measure_pinned_gb_per_s(stream);
@@ -84,7 +84,7 @@ int main(int argc, char** argv) {
 
   CLI::App app("Check the GPU kernels against their references, and time them", "stoker bench kernels");
   app.add_option("kinds", options.kinds, "What to measure; by default all but the steps")->check(CLI::IsMember(kinds));
-  app.add_flag("--json", options.json, "Report as JSON");
+  app.add_flag("--json", options.json, "KernelReport as JSON");
   CLI::Option* peers = app.add_flag("--peers", options.peers, "Also time PyTorch on the same shapes");
   app.add_option("--python", options.python, "An interpreter that has PyTorch")->needs(peers)->capture_default_str();
   app.add_option("--peers-budget", options.peers_budget, "After this long, the peers begin no further kernel case")

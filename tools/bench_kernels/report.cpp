@@ -34,7 +34,7 @@ struct Summary {
 };
 
 // Of the speedups, for each kind that has peers.
-std::map<std::string, Summary> summarize(const Report& report) {
+std::map<std::string, Summary> summarize(const KernelReport& report) {
   std::map<std::string, std::vector<double>> speedups;
   for (const Result& result : report.results) {
     if (const auto ratio = speedup(result)) speedups[result.kind].push_back(*ratio);
@@ -83,7 +83,7 @@ Json result_json(const Result& result, double copy_gb_per_s) {
 
 }  // namespace
 
-std::string as_table(const Report& report) {
+std::string as_table(const KernelReport& report) {
   std::string text = formatted(
       "{}: copy {:.0f} GB/s, from the host {:.0f} GB/s. Times are medians; the spread is from fastest to slowest.\n",
       report.gpu, report.copy_gb_per_s, report.pinned_gb_per_s);
@@ -104,7 +104,7 @@ std::string as_table(const Report& report) {
   return text;
 }
 
-std::string as_json(const Report& report) {
+std::string as_json(const KernelReport& report) {
   Json json = {{"gpu", report.gpu},
                {"copy_gb_per_s", report.copy_gb_per_s},
                {"pinned_gb_per_s", report.pinned_gb_per_s},
@@ -116,7 +116,7 @@ std::string as_json(const Report& report) {
   return to_text(json) + "\n";
 }
 
-void add_peers(Report& report, const std::string& peers_output) {
+void add_peers(KernelReport& report, const std::string& peers_output) {
   const Json peers = parse_json(peers_output, "the output of peers.py");
   if (peers.size() != report.results.size()) {
     fail("cannot compare with the peers: they measured {} cases of {}", peers.size(), report.results.size());

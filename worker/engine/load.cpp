@@ -35,7 +35,7 @@ void check_memory(const EngineSetup& setup, const Demand& demand, uint64_t free_
 
 // A region that exists needs no memory, and only opening it tells. So the demand is judged after that, but before a
 // byte is read or a page touched.
-WorkerRegion open_if_it_fits(Worker& worker, const EngineSetup& setup, const stoker_region_options& options,
+WorkerRegion open_if_it_fits(WorkerLibrary& worker, const EngineSetup& setup, const stoker_region_options& options,
                              const Demand& demand, uint64_t free_bytes) {
   std::optional<WorkerRegion> region;
   try {
@@ -50,7 +50,7 @@ WorkerRegion open_if_it_fits(Worker& worker, const EngineSetup& setup, const sto
 
 }  // namespace
 
-void load(Worker& worker, const EngineSetup& setup) {
+void load(WorkerLibrary& worker, const EngineSetup& setup) {
   const Instant start = Clock::now();
   const Model model = read_model(setup.folder, setup.fp8);
   const FillFunction fill = open_weights(model);

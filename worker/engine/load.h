@@ -6,6 +6,6 @@
 namespace stoker {
 
 // `stoker-worker load`: creates whichever of the two regions does not exist, and ends the process.
-[[noreturn]] void load(Worker& worker, const EngineSetup& setup);
+[[noreturn]] void load(WorkerLibrary& worker, const EngineSetup& setup);
 
 }  // namespace stoker

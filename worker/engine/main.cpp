@@ -21,7 +21,7 @@ EngineSetup receive_setup(Channel& channel) {
 }
 
 int run(std::string_view command) {
-  Worker worker;
+  WorkerLibrary worker;
   const bool known = worker.supervised() ? command == "load" || command == "serve" : command == "alone";
   if (!known) {
     log_error("stoker-worker is started by the supervisor; run `stoker serve MODEL`");

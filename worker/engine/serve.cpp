@@ -27,7 +27,7 @@ struct Memory {
   std::function<uint64_t()> kv_bytes;
 };
 
-Memory open_regions(Worker& worker, const EngineSetup& setup, Device& device, uint64_t page_bytes) {
+Memory open_regions(WorkerLibrary& worker, const EngineSetup& setup, Device& device, uint64_t page_bytes) {
   // After a restore the KV region may be larger, though not larger than the device.
   const uint64_t reserve_bytes = device.total_bytes();
   const WorkerRegion weights = worker.open({.name = kWeightsRegion, .device = setup.device.c_str()});
@@ -59,7 +59,7 @@ struct WarmBackend {
   std::string tuning;
 };
 
-WarmBackend warm_up(Worker& worker, const EngineSetup& setup, const Model& model) {
+WarmBackend warm_up(WorkerLibrary& worker, const EngineSetup& setup, const Model& model) {
   std::unique_ptr<Device> device = open_device(setup.device, setup.threads);
   Lanes lanes = device->make_lanes(model.architecture, backend_limits(setup), setup.decode_sms);
   const auto page_bytes = static_cast<uint64_t>(model.architecture.kv_layout().page_bytes());
@@ -72,7 +72,8 @@ WarmBackend warm_up(Worker& worker, const EngineSetup& setup, const Model& model
 // Carries messages between the two sockets and the engine.
 class Server {
  public:
-  Server(Worker& worker, Channel& channel, const EngineSetup& setup, const ServedModel& model, const WarmBackend& warm)
+  Server(WorkerLibrary& worker, Channel& channel, const EngineSetup& setup, const ServedModel& model,
+         const WarmBackend& warm)
       : worker_(worker),
         channel_(channel),
         setup_(setup),
@@ -141,7 +142,7 @@ class Server {
     channel_.send(std::move(frame));
   }
 
-  Worker& worker_;
+  WorkerLibrary& worker_;
   Channel& channel_;
   const EngineSetup& setup_;
   const ServedModel& model_;
@@ -153,7 +154,7 @@ class Server {
 
 }  // namespace
 
-void serve(Worker& worker, Channel& channel, const EngineSetup& setup) {
+void serve(WorkerLibrary& worker, Channel& channel, const EngineSetup& setup) {
   const Model model = read_model(setup.folder, setup.fp8);
   std::future<ServedModel> loading = std::async(std::launch::async, [&model] { return ServedModel(model); });
   const WarmBackend warm = warm_up(worker, setup, model);

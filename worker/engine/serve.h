@@ -8,6 +8,6 @@ namespace stoker {
 
 // `stoker-worker serve`: warms up, and then serves requests until the supervisor has gone. Without a
 // supervisor, as `stoker-worker alone`, it keeps the weights and the KV cache in memory of its own.
-void serve(Worker& worker, Channel& channel, const EngineSetup& setup);
+void serve(WorkerLibrary& worker, Channel& channel, const EngineSetup& setup);
 
 }  // namespace stoker

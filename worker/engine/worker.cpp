@@ -21,25 +21,25 @@ stoker_worker* connect() {
 
 }  // namespace
 
-Worker::Worker() : worker_(connect(), stoker_disconnect) {}
+WorkerLibrary::WorkerLibrary() : worker_(connect(), stoker_disconnect) {}
 
-WorkerRegion Worker::open(const stoker_region_options& options) {
+WorkerRegion WorkerLibrary::open(const stoker_region_options& options) {
   stoker_region* region = nullptr;
   check(stoker_region_open(worker_.get(), &options, &region));
   return WorkerRegion(region);
 }
 
-void Worker::commit(const WorkerRegion& region) { check(stoker_region_commit(worker_.get(), region.get())); }
-void Worker::warm() { check(stoker_warm(worker_.get())); }
-void Worker::suspend() { check(stoker_suspend(worker_.get())); }
+void WorkerLibrary::commit(const WorkerRegion& region) { check(stoker_region_commit(worker_.get(), region.get())); }
+void WorkerLibrary::warm() { check(stoker_warm(worker_.get())); }
+void WorkerLibrary::suspend() { check(stoker_suspend(worker_.get())); }
 
-stoker_event Worker::poll() {
+stoker_event WorkerLibrary::poll() {
   stoker_event event = STOKER_EVENT_NONE;
   check(stoker_poll(worker_.get(), &event));
   return event;
 }
 
-void Worker::exit_with_fault(stoker_fault_kind kind, const std::exception& error) {
+void WorkerLibrary::exit_with_fault(stoker_fault_kind kind, const std::exception& error) {
   log_error("{}", error.what());
   stoker_fault(worker_.get(), kind, error.what());  // if this fails too, the log has the cause
   std::_Exit(kind == STOKER_FAULT_BAD_INPUT ? 2 : 1);

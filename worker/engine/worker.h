@@ -9,7 +9,7 @@
 
 namespace stoker {
 
-// A region of a Worker, valid for as long as that is.
+// A region of a WorkerLibrary, valid for as long as that is.
 class WorkerRegion {
  public:
   explicit WorkerRegion(stoker_region* region) : region_(region) {}
@@ -24,9 +24,9 @@ class WorkerRegion {
 };
 
 // The worker library, with an Error in place of each status. worker/library/stoker.h describes the calls.
-class Worker {
+class WorkerLibrary {
  public:
-  Worker();
+  WorkerLibrary();
 
   bool supervised() const { return stoker_supervised(worker_.get()); }
   int fd() const { return stoker_fd(worker_.get()); }
