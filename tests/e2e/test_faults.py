@@ -93,6 +93,17 @@ def test_a_request_is_held_no_longer_than_hold_timeout(engine):
     assert (response.status_code, response.json()["error"]["code"]) == (503, "hold_timeout")
 
 
+def test_a_stream_that_is_held_too_long_ends_with_an_error(engine, fuses):
+    server = engine(recovery=["cold"], restart_backoff="1h", hold_timeout="200ms", options={"env": fuses.env})
+    pid = server.wait()
+    stream = Stream(server, **LONG)
+    stream.wait_for_tokens(1)
+    with fuses.at_every_message("stoker-worker"):
+        os.kill(pid, signal.SIGKILL)
+        assert "no instance came up within 200 ms" in stream.join().error["message"]
+    assert not stream.done and server.worker()["kv"]["in_use"] == 0
+
+
 def test_only_the_request_that_kills_workers_is_failed(engine):
     server = engine(standby=1, options={"env": poisoned_by("poison")})
     server.wait(standby=1)

@@ -202,6 +202,17 @@ def test_a_program_moves_by_the_drivers_remapping(on_fake_gpus, fake_host, gpu_p
     assert not server.events("set_aside")
 
 
+def test_a_program_that_cannot_be_checkpointed_starts_anew_on_its_moved_regions(on_fake_gpus, fake_host, gpu_program):
+    server = on_fake_gpus({"app": gpu_program(50, 20, recovery=["cold"])}, 2)
+    before = server.get()
+    (fake_host.faults / "cuCheckpointProcessCheckpoint").write_text("fail 999")
+    server.cli("migrate", "app", "--to", 1)
+    after = server.get()
+    assert after["birth"] != before["birth"]
+    assert (after["secret"], after["count"], after["gpu"]) == (before["secret"], 2, fake_host.uuid(1))
+    wait_for(lambda: fake_host.used_mib(0) == 0, "the source to be free")
+
+
 @pytest.mark.parametrize("call", ["cuMemCreate", "cuCheckpointProcessRestore", "cuCheckpointProcessUnlock"])
 def test_a_program_whose_move_fails_recovers_where_it_was(on_fake_gpus, fake_host, gpu_program, call):
     server = on_fake_gpus({"app": gpu_program(50, 20, recovery=["cold"])}, 2)

@@ -105,3 +105,35 @@ def test_requests_that_a_failing_replacement_holds_go_back_to_the_old_settings(e
         os.kill(pid, signal.SIGCONT)
         assert "keeps its old settings" in reloading.result().stderr
         assert held.result() == answer and stream.finish()
+
+
+def test_a_changed_listener_is_refused(server, chat, tmp_path):
+    write_config(tmp_path / "stoker.toml", {"chat": chat, "second": chat}, listen="127.0.0.1:9")
+    assert "takes a new supervisor" in server.cli("reload", expect=2).stderr
+    assert list(server.states()) == ["chat"]
+
+
+def test_a_new_limit_holds_at_once(server, chat, tmp_path):
+    request = {"prompt": "A" * 2000, "max_tokens": 1}
+    assert server.http.post("/v1/completions", json=request).status_code == 200
+    write_config(tmp_path / "stoker.toml", {"chat": chat}, limits={"max_body": "1KiB"})
+    server.cli("reload")
+    response = server.http.post("/v1/completions", json=request)
+    assert response.status_code == 413 and "max_body" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("command", [["restart", "app"], ["reload"]])
+@pytest.mark.parametrize("recovery", ["snapshot", "cold"])
+def test_a_program_that_fills_its_gpu_is_replaced_while_requests_wait(
+    on_fake_gpus, fake_host, gpu_program, tmp_path, recovery, command
+):
+    server = on_fake_gpus({"app": gpu_program(500, recovery=[recovery])})
+    old = server.wait()
+    write_config(tmp_path / "stoker.toml", {"app": gpu_program(501, recovery=[recovery])})
+    with ThreadPoolExecutor() as pool:
+        replacing = pool.submit(server.cli, *command)
+        while not replacing.done():
+            server.get()
+        replacing.result()
+    assert server.wait() != old and server.worker()["deaths"] == 0
+    assert fake_host.used_mib() < 520
