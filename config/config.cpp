@@ -98,6 +98,7 @@ Config parse_config(std::string_view text, const fs::path& file) {
 
   Config config;
   config.file = fs::absolute(file).lexically_normal();
+  config.text = text;
   config.folder = config.file.parent_path();
   read_keys<Config>(top, kTopKeys, config);
   if (const Setting* limits = top.find("limits")) {

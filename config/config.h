@@ -144,8 +144,9 @@ std::string to_string(const ListenAddress& address);  // "127.0.0.1:8000", "[::1
 struct Config {
   static constexpr uint64_t kHalfOfTheHost = UINT64_MAX;
 
-  fs::path file;    // empty for `stoker serve`
-  fs::path folder;  // what relative paths are relative to
+  fs::path file;     // empty for `stoker serve`
+  std::string text;  // the file's, as it was read
+  fs::path folder;   // what relative paths are relative to
   ListenAddress listen;
   std::string api_key;
   bool json_logs = false;

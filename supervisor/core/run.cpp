@@ -101,16 +101,23 @@ Task<> supervise(Config config, const StateFolder& state, Systemd& systemd, cons
   if (fatal) throw Error(*fatal);
 }
 
-}  // namespace
-
-void run_supervisor(Config config, const StateFolder& state) {
+void run(Config config, const StateFolder& state, const Inheritance& inheritance) {
+  Inheritance::answer_if_asked();
   if (config.json_logs) set_log_style(LogStyle::kJson);
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   allow_many_descriptors();
-  const Inheritance inheritance;
   Systemd systemd;
   EventLoop loop;
   loop.run(supervise(std::move(config), state, systemd, inheritance));
+}
+
+}  // namespace
+
+void run_supervisor(Config config, const StateFolder& state) { run(std::move(config), state, Inheritance()); }
+
+void run_supervisor(const fs::path& config_file, const StateFolder& state) {
+  const Inheritance inheritance;
+  run(inheritance.config_in(config_file), state, inheritance);
 }
 
 }  // namespace stoker

@@ -69,22 +69,30 @@ Task<> finish_request(std::shared_ptr<Worker> worker, Json saved, bool begun, Ex
 
 }  // namespace
 
-Inheritance::Inheritance() {
-  if (const char* format = std::getenv(kQuestionVariable)) {
-    if (format != std::to_string(kInheritanceFormat)) {
-      fail("Stoker {} cannot run beside the workers of that release; shut the supervisor down and start it again",
-           version());
-    }
-    own_program("");  // for its Error
-    write_all(STDOUT_FILENO, kYes, "the answer");
-    std::_Exit(0);
+void Inheritance::answer_if_asked() {
+  const char* format = std::getenv(kQuestionVariable);
+  if (format == nullptr) return;
+  if (format != std::to_string(kInheritanceFormat)) {
+    fail("Stoker {} cannot run beside the workers of that release; shut the supervisor down and start it again",
+         version());
   }
+  own_program("");  // for its Error
+  write_all(STDOUT_FILENO, kYes, "the answer");
+  std::_Exit(0);
+}
+
+Inheritance::Inheritance() {
   const char* number = std::getenv(kInheritanceVariable);
   if (number == nullptr) return;
   const UniqueFd file = take_fd(static_cast<int>(to_number(number).value_or(-1)));
   ::unsetenv(kInheritanceVariable);
   saved_ = std::make_shared<Json>(Json::from_cbor(read_file(path_of(file))));
   for (const int fd : saved_->at("descriptors")) take_fd(fd).release();  // before any child can get them
+}
+
+Config Inheritance::config_in(const fs::path& file) const {
+  if (!saved_ || !saved_->contains("config")) return load_config(file);
+  return parse_config(saved_->at("config").get<std::string>(), file);
 }
 
 const Json& Inheritance::operator[](const char* key) const { return saved_->at(key); }
@@ -121,8 +129,6 @@ Task<> Succession::exec(std::string program, int socket) {
     move_on();
     co_await sleep_for(kShortPause / 4);
   }
-  if (!config.file.empty() && load_config(config.file).workers != config.workers)
-    fail("{} has changed meanwhile", config.file.string());
   become(program, socket, report);
 }
 
@@ -182,6 +188,7 @@ Json Succession::bequeath(const KeepFd& keep) const {
   const Host& host = supervisor_.host();
   Json saved{{"claim", keep(supervisor_.claim_.get())},
              {"control", keep(control_.listener())},
+             {"config", host.config.text},
              {"listen", to_string(host.config.listen)},
              {"listener_inherited", supervisor_.listener_inherited},
              {"listeners", Json::array()},

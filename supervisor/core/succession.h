@@ -13,9 +13,14 @@ namespace stoker {
 // What the supervisor that this process was before an exec has left, if it was one.
 class Inheritance {
  public:
-  // No other thread may be running. If a supervisor only asks whether this program could follow it, this exits with the
-  // answer.
+  // No other thread may be running.
   Inheritance();
+
+  // If a supervisor only asks whether this program could follow it, this exits with the answer.
+  static void answer_if_asked();
+
+  // That of the supervisor before, if there was one: the file may have been edited since.
+  Config config_in(const fs::path& file) const;
 
   explicit operator bool() const { return saved_ != nullptr; }
   const Json& operator[](const char* key) const;

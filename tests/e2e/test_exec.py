@@ -223,3 +223,18 @@ def test_it_gives_way_to_a_reload_that_comes_meanwhile(program, little, tmp_path
         assert "a reload is waiting" in moving.result().stderr
         server.wait(active=2)
         os.kill(pid, signal.SIGKILL)
+
+
+def test_a_file_that_is_edited_meanwhile_does_not_reach_the_next_supervisor(program, tmp_path):
+    server = program(settings={"drain_timeout": "1h"}, recovery=["cold"])
+    pid = server.wait()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.http.get, "/hang")
+        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
+        moving = pool.submit(server.cli, "reload", "--exec")
+        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        (tmp_path / "stoker.toml").write_text("[workers.half")
+        os.kill(pid, signal.SIGKILL)
+        moving.result()
+    assert server.get()
+    assert "stoker.toml:1" in server.cli("reload", expect=2).stderr

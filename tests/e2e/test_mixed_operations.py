@@ -23,7 +23,7 @@ REQUEST = {"prompt": list(range(10, 100)), "max_tokens": 150, "ignore_eos": True
 # All else that a command may fail with is a fault of Stoker's.
 EXCUSES = re.compile(
     "is free there|too little memory|already|under way|has been removed"
-    "|changed meanwhile|stopped meanwhile|is stopping|is stopped|a reload is waiting"
+    "|stopped meanwhile|is stopping|is stopped|a reload is waiting"
     "|(copier|helper) died|killed|No such process|process has ended"
 )
 

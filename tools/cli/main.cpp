@@ -112,7 +112,7 @@ class CommandLine {
     serve->add_option("--api-key", serve_.api_key, "Require this key of clients")->envname("STOKER_API_KEY");
 
     CLI::App* run = add(app_, "run", "Serve the workers of a config file",
-                        [this] { run_supervisor(load_config(config_file_), target().state); });
+                        [this] { run_supervisor(config_file_, target().state); });
     CLI::App* check = add(app_, "check", "Show what a config file would run here, and what its routes would cost",
                           [this] { cli::check(target(), load_config(config_file_)); });
     for (CLI::App* command : {run, check}) {
