@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/finally.h"
 #include "base/host_memory.h"
 #include "base/units.h"
 
@@ -110,6 +111,8 @@ Rooms::Neighbours Rooms::neighbours_of(const Request& request) const {
     if (!tenant || &tenant->site() == request.site || tenant->site().place.key() != request.place.key()) continue;
     found.tenants.push_back(tenant);
     found.occupants.push_back(tenant->occupancy());
+    // One that is waiting for room itself will not settle first.
+    if (asking_.contains(&tenant->site())) found.occupants.back().pinned = true;
   }
   return found;
 }
@@ -133,6 +136,7 @@ std::optional<uint64_t> Rooms::bytes_beside(const Site& site) const {
 
 Task<Rooms::Turn> Rooms::make_room(Request request) {
   if (!request.place.gpu && !budget_of(config_, request.place)) co_return nullptr;  // parking there frees nothing
+  const Finally done_asking([this, entry = asking_.insert(request.site)] { asking_.erase(entry); });
   Turn turn;
   Instant freed_by;
   while (true) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -83,6 +84,7 @@ class Rooms {
   std::vector<std::weak_ptr<Tenant>> tenants_;
   std::map<std::string, std::list<char>> queues_;  // by device; the first has the turn
   Condition turn_ended_;
+  std::multiset<const Site*> asking_;  // for room
 };
 
 // The budget that `cpu_devices` gives a device, if any.

@@ -277,6 +277,8 @@ Task<> Worker::make_room_after_failure() {
       context_.gpu() ? context_.gpu()->total_bytes : budget_of(context_.host.config, site().place).value_or(0);
   if (all == 0 || (!context_.gpu() && !config().command) || serving() > 0 || context_.host.config.workers.size() == 1)
     co_return;
+  // What several have half loaded would otherwise keep all of them from starting.
+  if (config().command && !launcher_.has_reference()) launcher_.reset();
   const uint64_t known = runtime_->replicas_bytes(site().place);
   try {
     hold_turn(co_await runtime_->make_room(known != 0 ? known : all));

@@ -180,3 +180,22 @@ def test_a_programs_regions_count_against_a_cpu_budget(start, tmp_path):
     server = start("run", "-c", write_config(tmp_path / "stoker.toml", {"a": keys, "b": keys}, cpu_devices="50MiB"))
     wait_for(lambda: sorted(server.states().values()) == ["parked", "ready"], "one to make way for the other")
     assert "10.0 MiB left of its budget" in server.log()
+
+
+def test_programs_that_all_run_out_of_memory_half_loaded_start_in_turn(start, tmp_path):
+    script = f"""
+import pathlib, signal, stoker, sys, time
+loaded = pathlib.Path({str(tmp_path)!r})
+stoker.Region("first", 20 << 20).commit()
+(loaded / f"{{sys.argv[1]}}.half").touch()
+while len(list(loaded.glob("*.half"))) < 2:
+    time.sleep(0.01)
+stoker.Region("second", 20 << 20).commit()
+stoker.warm()
+print("up")
+signal.pause()
+"""
+    keys = {"env": {"PYTHONPATH": PYTHON_PATH}, "device": "cpu:0", "ready": {"log": "up"}, "recovery": ["cold"]}
+    workers = {name: keys | {"command": [sys.executable, "-S", "-c", script, name]} for name in "ab"}
+    server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, cpu_devices="50MiB"))
+    wait_for(lambda: sorted(server.states().values()) == ["parked", "ready"], "both to have started")
