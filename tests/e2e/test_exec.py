@@ -37,6 +37,17 @@ def move_to(program, server):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
 
 
+def begin_exec(server, pool, **options):
+    moving = pool.submit(server.cli, "reload", "--exec", **options)
+    wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+    return moving
+
+
+def hang_a_request(server, pool):
+    pool.submit(server.http.get, "/hang")
+    wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
+
+
 def all_pids(server):
     return [each["pid"] for worker in server.ask("status")["workers"] for each in worker["instances"]]
 
@@ -166,8 +177,7 @@ def test_health_is_answered_while_a_programs_request_runs_out(program):
     server = program(settings={"drain_timeout": "1h"}, recovery=["cold"])
     pid = server.wait()
     with ThreadPoolExecutor() as pool:
-        pool.submit(server.http.get, "/hang")
-        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
+        hang_a_request(server, pool)
         moving = pool.submit(server.cli, "reload", "--exec")
 
         def held():
@@ -186,8 +196,7 @@ def test_a_client_that_stalls_in_mid_request_holds_up_no_other(engine):
     answer = server.text()
     with socket.create_connection(server.url.removeprefix("http://").split(":")) as slow, ThreadPoolExecutor() as pool:
         slow.sendall(b"POST /v1/compl")
-        moving = pool.submit(server.cli, "reload", "--exec")
-        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        moving = begin_exec(server, pool)
         assert [server.text() for _ in range(3)] == [answer] * 3
         slow.close()
         moving.result()
@@ -200,8 +209,7 @@ def test_a_command_that_waits_for_the_paused_streams_lets_them_go_on(engine):
     stream.wait_for_tokens(1)
     os.kill(pid, signal.SIGSTOP)  # so that the exec waits for the engine to let go of the stream
     with ThreadPoolExecutor() as pool:
-        moving = pool.submit(server.cli, "reload", "--exec")
-        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        moving = begin_exec(server, pool)
         parking = pool.submit(server.cli, "park", "chat")
         wait_for(lambda: server.worker()["parked_regions"], "the park to begin")
         os.kill(pid, signal.SIGCONT)
@@ -214,10 +222,8 @@ def test_it_gives_way_to_a_reload_that_comes_meanwhile(program, little, tmp_path
     server = program(settings={"drain_timeout": "1h"}, recovery=["cold"])
     pid = server.wait()
     with ThreadPoolExecutor() as pool:
-        pool.submit(server.http.get, "/hang")
-        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
-        moving = pool.submit(server.cli, "reload", "--exec", expect=1)
-        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        hang_a_request(server, pool)
+        moving = begin_exec(server, pool, expect=1)
         write_config(tmp_path / "stoker.toml", {"app": little | {"recovery": ["cold"], "replicas": 2}})
         os.kill(server.pid, signal.SIGHUP)
         assert "a reload is waiting" in moving.result().stderr
@@ -229,10 +235,8 @@ def test_a_file_that_is_edited_meanwhile_does_not_reach_the_next_supervisor(prog
     server = program(settings={"drain_timeout": "1h"}, recovery=["cold"])
     pid = server.wait()
     with ThreadPoolExecutor() as pool:
-        pool.submit(server.http.get, "/hang")
-        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
-        moving = pool.submit(server.cli, "reload", "--exec")
-        wait_for(lambda: "reloaded" in server.log(), "the exec to begin")
+        hang_a_request(server, pool)
+        moving = begin_exec(server, pool)
         (tmp_path / "stoker.toml").write_text("[workers.half")
         os.kill(pid, signal.SIGKILL)
         moving.result()
