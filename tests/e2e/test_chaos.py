@@ -133,7 +133,7 @@ def resources(server):
     """Idle driver helpers come and go, so they and their sockets are left out."""
     helpers = len(server.driver_helpers())
     return {
-        "descriptors": psutil.Process(server.pid).num_fds() - helpers,
+        "descriptors": server.descriptors() - helpers,
         "processes": len(server.descendants()) - helpers,
         "pages": server.worker()["kv"]["in_use"],
     }

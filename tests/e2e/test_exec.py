@@ -106,7 +106,7 @@ def test_no_request_is_dropped_and_no_descriptor_leaks(start, little, tmp_path):
         while not done.is_set():
             assert asks[index]() == answers[index]
 
-    before = psutil.Process(server.pid).num_fds()
+    before = server.descriptors()
     with ThreadPoolExecutor() as pool:
         clients = [pool.submit(keep_asking, index) for index in (0, 1, 0, 1)]
         try:
@@ -117,7 +117,7 @@ def test_no_request_is_dropped_and_no_descriptor_leaks(start, little, tmp_path):
         for client in clients:
             client.result()
     server.http.close()
-    wait_for(lambda: psutil.Process(server.pid).num_fds() <= before, "the descriptors")
+    wait_for(lambda: server.descriptors() <= before, "the descriptors")
 
 
 def test_parked_stopped_and_failed_workers_stay_so(on_fake_gpus, fake_host, gpu_program):

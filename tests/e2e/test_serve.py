@@ -6,7 +6,6 @@ import signal
 import socket
 import stat
 
-import psutil
 import pytest
 from support.gpu import used_gpu_mib
 from support.models import seeded_model
@@ -118,7 +117,7 @@ def test_a_full_queue_is_refused_at_once(engine):
 def test_stop_drains_and_start_comes_back(engine):
     server = engine()
     answer = server.text()
-    descriptors = psutil.Process(server.pid).num_fds()
+    descriptors = server.descriptors()
     stream = Stream(server, **LONG)
     stream.wait_for_tokens(1)
     pid = server.wait()
@@ -127,7 +126,7 @@ def test_stop_drains_and_start_comes_back(engine):
     assert (stopped["state"], stopped["instances"], stopped["regions"]) == ("stopped", [], [])
     assert len(stream.finish().token_ids) == LONG["max_tokens"]
     assert not is_running(pid)
-    assert psutil.Process(server.pid).num_fds() < descriptors
+    assert server.descriptors() < descriptors
     assert server.http.get("/health").status_code == 503
     refused = server.http.post("/v1/completions", json={"prompt": "A"})
     assert (refused.status_code, refused.json()["error"]["message"]) == (503, "the worker chat is stopped")

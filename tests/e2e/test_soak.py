@@ -49,11 +49,11 @@ def test_100000_requests_with_disconnects_and_reloads(start, tmp_path):
     server.wait()
     address = server.url.removeprefix("http://").split(":")
     supervisor = psutil.Process(server.pid)
-    descriptors = supervisor.num_fds()
+    descriptors = server.descriptors()
     resident_bytes = []
     for round_ in range(10):
         asyncio.run(play(round_))
-        wait_for(lambda: supervisor.num_fds() <= descriptors, "the descriptors to be closed", patience=20)
+        wait_for(lambda: server.descriptors() <= descriptors, "the descriptors to be closed", patience=20)
         resident_bytes.append(supervisor.memory_info().rss)
     assert server.worker()["kv"]["in_use"] == 0
     # A leak of 32 bytes a request would show. The first rounds grow the allocator's arenas.

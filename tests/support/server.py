@@ -137,6 +137,16 @@ class Server:
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 
+    def descriptors(self):
+        """A command may exit before the supervisor has closed its end of the connection, so this waits for that."""
+        process = psutil.Process(self.pid)
+
+        def only_the_listener():
+            return sum(each.laddr.endswith("/control.sock") for each in process.net_connections("unix")) == 1
+
+        wait_for(only_the_listener, "the control connections to be closed")
+        return process.num_fds()
+
     def driver_helpers(self, name="stoker-driver"):
         """Reading every process of the host would take seconds beside busy threads."""
         helpers = []
