@@ -44,8 +44,9 @@ def begin_exec(server, pool, **options):
 
 
 def hang_a_request(server, pool):
-    pool.submit(server.http.get, "/hang")
+    hanging = pool.submit(server.http.get, "/hang")
     wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
+    return hanging
 
 
 def all_pids(server):
@@ -150,8 +151,7 @@ def test_what_would_go_wrong_is_refused_and_changes_nothing(program, upgrade, tm
     server = program(settings={"drain_timeout": 0}, recovery=["cold"])
     pid = server.wait()
     with ThreadPoolExecutor() as pool:
-        hanging = pool.submit(server.http.get, "/hang")
-        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request")
+        hanging = hang_a_request(server, pool)
         assert "1 requests have not ended" in move_to(upgrade, server).stderr
         assert server.get()
         os.kill(pid, signal.SIGKILL)
