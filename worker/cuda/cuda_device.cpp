@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "kernels/cuda_support/runtime.h"
+#include "worker/backend/background_submit.h"
 #include "worker/cuda/activations.h"
 #include "worker/cuda/cuda_backend.h"
 #include "worker/cuda/lane.h"
@@ -56,7 +57,7 @@ class CudaDevice final : public Device {
     auto [decode, prefill] = SmShare::split(decode_sms);
     log_info("decoding on {} SMs and prefilling on {}", decode->gpu().sm_count, prefill->gpu().sm_count);
     return {.main = make_lane(std::move(decode), architecture, decode_lane_limits(limits)),
-            .prefill = make_lane(std::move(prefill), architecture, limits)};
+            .prefill = submit_in_background(make_lane(std::move(prefill), architecture, limits))};
   }
 
  private:

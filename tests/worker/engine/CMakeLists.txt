@@ -1,3 +1,3 @@
 stoker_test(engine_test
-  SOURCES engine_test.cpp random_orders_test.cpp tiny_backend.cpp
+  SOURCES background_submit_test.cpp engine_test.cpp random_orders_test.cpp tiny_backend.cpp
   LINK stoker_byte_model stoker_engine stoker_token_gaps)
