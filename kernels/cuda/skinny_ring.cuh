@@ -60,6 +60,15 @@ __device__ inline void copy_piece(uint32_t to, const std::byte* from, bool exist
       : "memory");
 }
 
+// The same for a piece that is read once, and should not displace what other kernels keep in L2.
+__device__ inline void stream_piece(uint32_t to, const std::byte* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred skip; .reg .b64 once; setp.eq.u32 skip, %2, 0; createpolicy.fractional.L2::evict_first.b64 once;"
+      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, once; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{exists})
+      : "memory");
+}
+
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until fewer than `stages` groups are pending. The instruction takes only a constant.
@@ -120,8 +129,8 @@ class WeightLoader {
     const std::byte* in_first_row = job_.weight_bytes + offset_;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      copy_piece(further(stage + place_, i * kLinesPerCopy, 0), in_first_row + uint64_t{columns_[i]} * job_.row_bytes,
-                 offset_ < ends_[i]);
+      stream_piece(further(stage + place_, i * kLinesPerCopy, 0), in_first_row + uint64_t{columns_[i]} * job_.row_bytes,
+                   offset_ < ends_[i]);
     }
   }
 
