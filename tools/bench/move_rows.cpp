@@ -16,6 +16,8 @@ constexpr int kStreams = 16;
 // They must outlast the migration, and are hung up on as soon as they have.
 constexpr int kMostMovedTokens = 4096;
 constexpr size_t kTokensAround = 8;
+// Memory that a park has freed counts as free before the driver can hand it out at full speed, and nothing shows when.
+constexpr Duration kParkedFor = std::chrono::seconds(1);
 
 // What the config gives, or else just enough.
 uint64_t kv_bytes_for(const Subject& subject, int sequences, int tokens) {
@@ -40,6 +42,22 @@ Task<> time_park(Lab& lab, Server& server, Row& row, std::string figure, uint64_
   if (!status.parked) fail("the worker is not parked");
   row.add(figure, kMilliseconds, ms);
   co_await add_memory(lab, row, "parked", idle_free_bytes);
+}
+
+struct Wake {
+  Duration first_token;
+  Recovery recovery;
+
+  double gb_per_s() const { return to_megabytes(recovery.region_bytes) / recovery.regions_ms; }
+};
+
+Task<Wake> time_wake(const Lab& lab, Server& server, const Reply& before) {
+  const Instant sent = Clock::now();
+  const Reply reply = co_await probe(lab.subject(), server.port(), lab.long_deadline());
+  const Status status = co_await server.settle(lab.short_deadline());
+  status.recovery.require_route(Route::kParked);
+  require_same(reply, before);
+  co_return Wake{reply.arrived - sent, status.recovery};
 }
 
 Task<Answer> ask_worker(const Lab& lab, const Server& server, const char* worker) {
@@ -103,23 +121,23 @@ Task<> measure_wake(Lab& lab, Row& row) {
 
   std::vector<double> rates;
   for (int run = 0; run < row.runs; ++run) {
-    const Instant sent = Clock::now();
-    const Reply reply = co_await probe(subject, server.port(), lab.long_deadline());
-    const Status status = co_await server.settle(lab.short_deadline());
-    status.recovery.require_route(Route::kParked);
-    require_same(reply, before);
+    if (subject.gpu) co_await sleep_for(kParkedFor);
+    const Wake wake = co_await time_wake(lab, server, before);
     if (cached) {
       const Answer again = co_await complete(server.port(), *cached, lab.long_deadline());
       if (again.cached_tokens < std::ssize(cached->prompt) - KvLayout::kPageTokens) fail("the prefix cache was lost");
     }
-    add_first_token(row, reply.arrived - sent, status.recovery);
-    if (status.recovery.region_bytes > 0) {
-      rates.push_back(to_megabytes(status.recovery.region_bytes) / status.recovery.regions_ms);
-      row.add("regions copied back", kMegabytes, to_megabytes(status.recovery.region_bytes));
+    add_first_token(row, wake.first_token, wake.recovery);
+    if (wake.recovery.region_bytes > 0) {
+      rates.push_back(wake.gb_per_s());
+      row.add("regions copied back", kMegabytes, to_megabytes(wake.recovery.region_bytes));
       row.add("regions' rate", kGigabytesPerSecond, rates.back());
     }
     co_await time_park(lab, server, row, "later park", idle_free_bytes);
   }
+  const Wake early = co_await time_wake(lab, server, before);
+  row.add("first token, straight after a park", kMilliseconds, to_ms(early.first_token));
+  if (!rates.empty()) row.add("regions' rate, straight after a park", kGigabytesPerSecond, early.gb_per_s());
   co_await lab.end_server();
   if (!subject.gpu || rates.empty()) co_return;
 
