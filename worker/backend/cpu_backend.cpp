@@ -8,24 +8,10 @@
 #include "kernels/cpu/sampling.h"
 #include "worker/backend/check_step.h"
 #include "worker/backend/cpu_decoder.h"
+#include "worker/backend/owned_batch.h"
 
 namespace stoker {
 namespace {
-
-// A BatchEntry that owns its lists.
-struct Sequence {
-  int32_t position = 0;
-  std::vector<int32_t> tokens;
-  std::optional<int32_t> fed_from;
-  std::vector<int32_t> pages;
-  std::optional<SamplingParams> sampling;
-  std::vector<LogitAdjustment> adjustments;
-};
-
-template <typename T>
-std::vector<T> copy_of(std::span<const T> values) {
-  return {values.begin(), values.end()};
-}
 
 class CpuBackend final : public Backend {
  public:
@@ -43,12 +29,7 @@ class CpuBackend final : public Backend {
   void submit(std::span<const BatchEntry> batch) override {
     check_step(batch, architecture_, limits_, memory_.max_pages, submitted_samples_);
     submitted_samples_ = count_samples(batch);
-    std::vector<Sequence> step;
-    for (const BatchEntry& entry : batch) {
-      step.push_back({entry.position, copy_of(entry.tokens), entry.fed_from, copy_of(entry.pages), entry.sampling,
-                      copy_of(entry.adjustments)});
-    }
-    waiting_.push_back(std::move(step));
+    waiting_.emplace_back(batch);
   }
 
   bool ready() override { return true; }  // only collecting a step makes it run
@@ -75,26 +56,29 @@ class CpuBackend final : public Backend {
   std::vector<float> logits(int sample) override {
     if (sample < 0 || sample >= std::ssize(last_samples_)) fail("the last step has no sample {}", sample);
     const size_t hidden = architecture_.hidden;
-    return copy_of(decoder_.logits(memory_, std::span(last_states_).subspan(sample * hidden, hidden)));
+    const std::span<const float> row =
+        decoder_.logits(memory_, std::span(last_states_).subspan(sample * hidden, hidden));
+    return {row.begin(), row.end()};
   }
 
  private:
   void run_oldest() {
-    std::vector<Sequence> step = std::move(waiting_.front());
+    const OwnedBatch step = std::move(waiting_.front());
     waiting_.pop_front();
     std::vector<int32_t> tokens;
     std::vector<cpu::TokenPlace> places;
     std::vector<int> sampled_rows;
-    std::vector<const Sequence*> sampled;
-    for (Sequence& sequence : step) {
-      if (sequence.fed_from) sequence.tokens = {last_samples_.at(*sequence.fed_from).chosen.token};
-      for (int32_t position = sequence.position; const int32_t token : sequence.tokens) {
+    std::vector<const BatchEntry*> sampled;
+    for (const BatchEntry& entry : step.entries()) {
+      const std::span<const int32_t> input =
+          entry.fed_from ? std::span(&last_samples_.at(*entry.fed_from).chosen.token, 1) : entry.tokens;
+      for (int32_t position = entry.position; const int32_t token : input) {
         tokens.push_back(token);
-        places.push_back({position++, sequence.pages.data()});
+        places.push_back({position++, entry.pages.data()});
       }
-      if (!sequence.sampling) continue;
+      if (!entry.sampling) continue;
       sampled_rows.push_back(static_cast<int>(tokens.size()) - 1);
-      sampled.push_back(&sequence);
+      sampled.push_back(&entry);
     }
 
     last_states_ = decoder_.forward(memory_, tokens, places, sampled_rows);
@@ -114,7 +98,7 @@ class CpuBackend final : public Backend {
   cpu::Kernels kernels_;
   CpuDecoder decoder_;
   int submitted_samples_ = 0;  // of the step submitted last
-  std::deque<std::vector<Sequence>> waiting_;
+  std::deque<OwnedBatch> waiting_;
   std::deque<std::vector<Sample>> finished_;
   std::vector<Sample> collected_;
   std::vector<Sample> last_samples_;  // of the step that ran last
