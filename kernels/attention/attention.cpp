@@ -12,7 +12,7 @@ namespace stoker {
 namespace {
 
 // Without CUTLASS, HopperPrefill is declared but not defined.
-constexpr bool kHopperBuilt = STOKER_HOPPER_ATTENTION;
+constexpr bool kHopperBuilt = STOKER_CUTLASS;
 
 int checked_group(const KvLayout& layout, int heads) {
   if (layout.head_dim != 64 && layout.head_dim != 128) {
@@ -46,13 +46,23 @@ PagedAttention::PagedAttention(const PagedCache& cache, int heads, AttentionPath
 PagedAttention::~PagedAttention() = default;
 
 void PagedAttention::prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer,
-                             cudaStream_t stream) const {
+                             cudaStream_t stream, const attention::KeySplit& split) const {
   if (batch.sequences == 0 || rows == 0) return;
-  const attention::Params params{state_->cache, batch, layer, state_->group, query_starts, rows};
+  const attention::Params params{state_->cache, batch, layer, state_->group, query_starts, rows, split};
   if constexpr (kHopperBuilt) {
     if (state_->hopper) return state_->hopper->launch(params, stream);
   }
   attention::portable_prefill(params, stream);
+}
+
+attention::KeySplit PagedAttention::split_keys(std::span<const attention::PrefillSequence> sequences,
+                                               std::byte* workspace) const {
+  attention::KeySplit split;
+  if constexpr (kHopperBuilt) {
+    if (state_->hopper) split = attention::HopperPrefill::split_keys(sequences, state_->cache.layout, state_->group);
+  }
+  split.workspace = workspace;
+  return split;
 }
 
 void PagedAttention::decode(const AttentionBatch& batch, int layer, cudaStream_t stream) const {

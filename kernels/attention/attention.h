@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
+#include "kernels/attention/key_split.h"
 #include "kernels/common/bf16.h"
 #include "kernels/common/kv_layout.h"
 
@@ -35,7 +37,7 @@ enum class AttentionPath : uint8_t {
 };
 
 // Causal attention over the paged cache, scaled by 1 / sqrt(head_dim), on the device that is current when it is made.
-// Equal batches give equal bits. The calls only enqueue one kernel each, and can be captured in a graph. They share a
+// Equal batches give equal bits. The calls only enqueue kernels, and can be captured in a graph. They share a
 // workspace of a few megabytes at most, so the kernels of one object must not run on two streams at once.
 class PagedAttention {
  public:
@@ -47,8 +49,11 @@ class PagedAttention {
 
   // Sequence s has rows query_starts[s] to query_starts[s + 1] of the queries and the output, which are the last of
   // its kv_lengths[s] positions. `query_starts` is [sequences + 1] in device memory, and none exceeds `rows`.
-  void prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer,
-               cudaStream_t stream) const;
+  void prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer, cudaStream_t stream,
+               const attention::KeySplit& split = {}) const;
+
+  // The fastest split for prefill() of exactly these sequences. The portable kernel never splits.
+  attention::KeySplit split_keys(std::span<const attention::PrefillSequence> sequences, std::byte* workspace) const;
 
   // Sequence s has row s. A length of 0 marks a padding row, whose output is zero. The launch does not depend on the
   // lengths, so one graph serves them all.

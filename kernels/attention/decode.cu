@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/attention/decode.h"
-#include "kernels/attention/decode_merge.cuh"
+#include "kernels/attention/merge.cuh"
 #include "kernels/attention/ragged.cuh"
 #include "kernels/attention/warp_mma.cuh"
 #include "kernels/cuda_support/launch.cuh"

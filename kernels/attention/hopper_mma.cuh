@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/attention/fragments.cuh"
+#include "kernels/attention/key_split.h"
 #include "kernels/attention/tensor_map.h"
 
 // The two products of attention on wgmma. Each call starts one asynchronous batch for a warpgroup's 64 rows.
@@ -18,7 +19,6 @@ namespace gmma = cute::SM90::GMMA;
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 inline constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
-inline constexpr int kBlockKeys = 128;
 
 // kRows rows of kHeadDim values in shared memory, as the copy engine delivers them.
 template <int kHeadDim, int kRows>

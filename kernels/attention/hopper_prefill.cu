@@ -1,4 +1,4 @@
-// One block stays on each SM and draws tiles until none is left. Its warps have three jobs:
+// One block stays on each SM and draws tiles, or parts of tiles, until none is left. Its warps have three jobs:
 //
 //   - one draws the tiles, and starts the copies of their queries and keys;
 //   - one starts the copies of their values;
@@ -17,8 +17,8 @@
 #include "kernels/attention/hopper_mma.cuh"
 #include "kernels/attention/hopper_prefill.h"
 #include "kernels/attention/hopper_ring.cuh"
-#include "kernels/attention/query_tile.cuh"
 #include "kernels/attention/tensor_map.h"
+#include "kernels/attention/tile_parts.cuh"
 #include "kernels/cuda_support/launch.cuh"
 
 namespace stoker::attention {
@@ -26,11 +26,16 @@ namespace {
 
 constexpr int kBlockPages = kBlockKeys / kPageTokens;
 constexpr int kTileSlots = 2;
+// A part is looked up again after the ring has released it, as registers are too scarce to hold all of it.
+constexpr int kKeptParts = 2 * kTileSlots;
+constexpr int kMergeThreads = 512;
 constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-template <int kDim>
+// Parts cost the kernel 3%, so it has a version without them.
+template <int kDim, bool kWithParts>
 struct Shape {
   static constexpr int kHeadDim = kDim;
+  static constexpr bool kSplit = kWithParts;
   // With small heads the softmax takes longer than the products, and it takes a third warpgroup to hide it.
   static constexpr int kWarpgroups = kHeadDim == 64 ? 3 : 2;
   static constexpr int kBlockSlots = kHeadDim == 64 ? 4 : 2;
@@ -40,7 +45,8 @@ struct Shape {
   static constexpr int kComputeWarps = kWarpgroups * kWarpgroupWarps;
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
   static constexpr int kRows = kWarpgroups * kWarpgroupRows;
-  using Tiling = QueryTiling<kHeadDim, kRows>;
+  using Tiling = TileParts<kHeadDim, kRows>;
+  using Part = std::conditional_t<kSplit, TilePart, WholeTile>;
   using Block = Panels<kHeadDim, kBlockKeys>;
 };
 
@@ -50,8 +56,8 @@ struct Shared {
   typename Shape::Block keys[Shape::kBlockSlots];
   typename Shape::Block values[Shape::kBlockSlots];
   WarpRows<Shape::kHeadDim> staging[Shape::kComputeWarps];
-  QueryTile tiles[kTileSlots];
-  Ring<kTileSlots> tile_ring;  // for the queries and the tiles
+  typename Shape::Part parts[kKeptParts];
+  Ring<kTileSlots> tile_ring;  // for the queries and the parts
   Ring<Shape::kBlockSlots> key_ring;
   Ring<Shape::kBlockSlots> value_ring;
 };
@@ -63,19 +69,20 @@ struct Arguments {
   unsigned* tiles_drawn;
 };
 
-enum class Part : uint8_t { kKeys, kValues };
+enum class Matrix : uint8_t { kKeys, kValues };
 
-// Copies a tile's keys or values. `item` counts the blocks copied.
-template <Part kPart, typename Shape>
-__device__ __forceinline__ void copy_blocks(const Arguments& arguments, Shared<Shape>& shared, const QueryTile& tile,
-                                            unsigned& item) {
+// Copies a part's keys or values. `item` counts the blocks copied.
+template <Matrix kMatrix, typename Shape>
+__device__ __forceinline__ void copy_blocks(const Arguments& arguments, Shared<Shape>& shared,
+                                            const typename Shape::Part& part, unsigned& item) {
+  const QueryTile& tile = part.tile;
   const Params& params = arguments.params;
   const int kv_heads = params.cache.layout.kv_heads;
-  const int first_row = ((2 * params.layer + (kPart == Part::kValues)) * kv_heads + tile.kv_head) * kPageTokens;
-  auto& ring = kPart == Part::kKeys ? shared.key_ring : shared.value_ring;
-  auto& blocks = kPart == Part::kKeys ? shared.keys : shared.values;
+  const int first_row = ((2 * params.layer + (kMatrix == Matrix::kValues)) * kv_heads + tile.kv_head) * kPageTokens;
+  auto& ring = kMatrix == Matrix::kKeys ? shared.key_ring : shared.value_ring;
+  auto& blocks = kMatrix == Matrix::kKeys ? shared.keys : shared.values;
 
-  for (int first_key = 0; first_key < tile.end_position(); first_key += kBlockKeys) {
+  for (int first_key = part.first_key; first_key < part.end_key(); first_key += kBlockKeys) {
     int pages[kBlockPages];
     int zeros[kBlockPages];
 #pragma unroll
@@ -83,7 +90,7 @@ __device__ __forceinline__ void copy_blocks(const Arguments& arguments, Shared<S
       // Past the end, any keys will do, since their scores are masked. But a weight of zero does not cancel NaN.
       const int key = first_key + i * kPageTokens;
       pages[i] = __ldg(pages_of(params, tile.sequence) + min(key, tile.end_position() - 1) / kPageTokens);
-      zeros[i] = kPart == Part::kKeys ? 0 : min(max(key + kPageTokens - tile.end_position(), 0), kPageTokens);
+      zeros[i] = kMatrix == Matrix::kKeys ? 0 : min(max(key + kPageTokens - tile.end_position(), 0), kPageTokens);
     }
     ring.fill(item++, sizeof(blocks[0]), [&](int slot, uint64_t* barrier) {
 #pragma unroll
@@ -110,33 +117,40 @@ __device__ __forceinline__ void copy_queries_and_keys(const Arguments& arguments
   const int group = arguments.params.group;
   const typename Shape::Tiling tiling(arguments.params);
   const int query_bytes = tiling.tile_tokens() * group * Shape::kHeadDim * sizeof(Bf16);
-  const int tiles = tiling.count();
+  const int tiles = Shape::kSplit ? tiling.part_count() : tiling.count();
   unsigned item = 0;
   unsigned block_item = 0;
   for (int index = blockIdx.x; index < tiles; index = draw_tile(arguments.tiles_drawn, tiles)) {
-    const QueryTile tile = tiling.find(index);
-    shared.tile_ring.fill(item++, query_bytes, [&](int slot, uint64_t* barrier) {
-      shared.tiles[slot] = tile;
+    typename Shape::Part part;
+    if constexpr (Shape::kSplit) {
+      part = tiling.find_part(index);
+    } else {
+      part = {tiling.find(index)};
+    }
+    shared.tile_ring.fill(item, query_bytes, [&](int slot, uint64_t* barrier) {
+      shared.parts[item % kKeptParts] = part;
 #pragma unroll
       for (int panel = 0; panel < Shape::Block::kCount; ++panel) {
         cute::SM90_TMA_LOAD_3D::copy(&arguments.queries, barrier, kCacheHint, shared.queries[slot].values[panel],
-                                     panel * kPanelColumns, tile.kv_head * group, tile.first_query);
+                                     panel * kPanelColumns, part.tile.kv_head * group, part.tile.first_query);
       }
     });
-    copy_blocks<Part::kKeys>(arguments, shared, tile, block_item);
+    ++item;
+    copy_blocks<Matrix::kKeys>(arguments, shared, part, block_item);
   }
-  shared.tile_ring.fill(item, 0, [&](int slot, uint64_t*) { shared.tiles[slot] = {}; });
+  shared.tile_ring.fill(item, 0, [&](int, uint64_t*) { shared.parts[item % kKeptParts] = {}; });
 }
 
 template <typename Shape>
 __device__ __forceinline__ void copy_values(const Arguments& arguments, Shared<Shape>& shared) {
   unsigned block_item = 0;
   for (unsigned item = 0;; ++item) {
-    const QueryTile tile = shared.tiles[shared.tile_ring.wait(item)];
-    if (tile.tokens == 0) return;
+    shared.tile_ring.wait(item);
+    const auto part = shared.parts[item % kKeptParts];
+    if (part.tile.tokens == 0) return;
     __syncwarp();
     shared.tile_ring.release(item);
-    copy_blocks<Part::kValues>(arguments, shared, tile, block_item);
+    copy_blocks<Matrix::kValues>(arguments, shared, part, block_item);
   }
 }
 
@@ -152,18 +166,18 @@ class Compute {
     if (warpgroup() == Shape::kWarpgroups - 1) pass_turn();
     first_step();
     while (true) {
-      for (int first_key = kBlockKeys; first_key < tile_.end_position(); first_key += kBlockKeys) {
+      for (int first_key = part_.first_key + kBlockKeys; first_key < part_.end_key(); first_key += kBlockKeys) {
         step(first_key);
         softmax_.rescale(output_);
       }
       shared_.tile_ring.release(tile_item_++);
-      const QueryTile tile = tile_;
+      const QueryTile tile = part_.tile;
       const Softmax softmax = softmax_;
       if (!take_tile()) {
         last_step();
         return store(tile, softmax);
       }
-      step(0);
+      step(part_.first_key);
       store(tile, softmax);
       output_ = {};
     }
@@ -183,9 +197,10 @@ class Compute {
   }
 
   __device__ __forceinline__ bool take_tile() {
-    tile_ = shared_.tiles[shared_.tile_ring.wait(tile_item_)];
+    shared_.tile_ring.wait(tile_item_);
+    part_ = shared_.parts[tile_item_ % kKeptParts];
     softmax_ = {};
-    return tile_.tokens > 0;
+    return part_.tile.tokens > 0;
   }
 
   __device__ __forceinline__ void start_next_scores() {
@@ -202,14 +217,14 @@ class Compute {
   __device__ __forceinline__ void weigh_scores(int first_key) {
     finish_product<kPending>(scores_);
     shared_.key_ring.release(block_item_);
-    tiling_.mask(scores_, tile_, warp_ * kWarpRows, first_key);
+    tiling_.mask(scores_, part_.tile, warp_ * kWarpRows, first_key);
     softmax_.weigh(scores_);
   }
 
   __device__ __forceinline__ void first_step() {
     start_next_scores();
     pass_turn();
-    weigh_scores<0>(0);
+    weigh_scores<0>(part_.first_key);
     weights_.round_from(scores_);
     ++block_item_;
   }
@@ -236,6 +251,10 @@ class Compute {
 
   __device__ __forceinline__ void store(const QueryTile& tile, const Softmax& softmax) {
     softmax.normalize(output_);
+    if constexpr (Shape::kSplit) {
+      const int slot = shared_.parts[(tile_item_ - 1) % kKeptParts].slot;
+      if (slot >= 0) return tiling_.save(output_, softmax, tile, slot, warp_ * kWarpRows);
+    }
     tiling_.store(output_, tile, warp_ * kWarpRows, shared_.staging[warp_]);
   }
 
@@ -244,7 +263,7 @@ class Compute {
   const int warp_;  // among those that compute
   unsigned tile_item_ = 0;
   unsigned block_item_ = 0;
-  QueryTile tile_;
+  typename Shape::Part part_;
   Softmax softmax_;
   Accumulator<kBlockKeys> scores_;
   Operands<kBlockKeys> weights_;
@@ -266,6 +285,7 @@ __global__ __launch_bounds__(Shape::kThreads,
   }
   __syncthreads();
   cuda::wait_for_earlier_kernels();
+  if constexpr (Shape::kSplit) cuda::let_next_kernel_start();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
@@ -278,22 +298,55 @@ __global__ __launch_bounds__(Shape::kThreads,
   }
 }
 
+// It starts after the kernel above has waited, so only the parts are still being written.
+template <typename Shape>
+__global__ __launch_bounds__(kMergeThreads) void merge_kernel(const __grid_constant__ Params params) {
+  cuda::let_next_kernel_start();
+  typename Shape::Tiling(params).merge([] { cuda::wait_for_earlier_kernels(); });
+}
+
 template <typename Shape>
 void launch_shape(const Params& params, const CUtensorMap& pages, unsigned* tiles_drawn, cudaStream_t stream) {
   const Arguments arguments{map_queries(params, Shape::kRows / params.group), pages, params, tiles_drawn};
-  const cuda::LaunchShape shape{.grid = std::min(max_query_tiles(params, Shape::kRows), cuda::current_gpu().sm_count),
+  const int most_parts = max_query_tiles(params, Shape::kRows) + params.split.parts;
+  const cuda::LaunchShape shape{.grid = std::min(most_parts, cuda::current_gpu().sm_count),
                                 .block = Shape::kThreads,
                                 .shared_bytes = sizeof(Shared<Shape>)};
   cuda::launch(hopper_prefill_kernel<Shape>, shape, stream, arguments);
+  if constexpr (Shape::kSplit) {
+    cuda::launch(merge_kernel<Shape>, {.grid = params.split.parts, .block = kMergeThreads}, stream, params);
+  }
+}
+
+template <int kHeadDim>
+void launch_heads(const Params& params, const CUtensorMap& pages, unsigned* tiles_drawn, cudaStream_t stream) {
+  const auto start =
+      params.split.parts > 0 ? launch_shape<Shape<kHeadDim, true>> : launch_shape<Shape<kHeadDim, false>>;
+  start(params, pages, tiles_drawn, stream);
+}
+
+template <typename Shape>
+void load_kernels() {
+  cudaFuncAttributes unused{};
+  cuda::check(cudaFuncGetAttributes(&unused, hopper_prefill_kernel<Shape>), "load a kernel");
+  cuda::check(cudaFuncGetAttributes(&unused, merge_kernel<Shape>), "load a kernel");
 }
 
 }  // namespace
 
 HopperPrefill::HopperPrefill(const PagedCache& cache)
-    : pages_(map_pages(cache)), tiles_drawn_(cuda::to_device(std::vector<unsigned>(1))) {}
+    : pages_(map_pages(cache)), tiles_drawn_(cuda::to_device(std::vector<unsigned>(1))) {
+  // No warm-up has a context long enough to load these, and a hand-over should not wait for that.
+  (cache.layout.head_dim == 64 ? load_kernels<Shape<64, true>> : load_kernels<Shape<128, true>>)();
+}
+
+KeySplit HopperPrefill::split_keys(std::span<const PrefillSequence> sequences, const KvLayout& layout, int group) {
+  const int rows = layout.head_dim == 64 ? Shape<64, true>::kRows : Shape<128, true>::kRows;
+  return choose_key_split(sequences, {rows / group, layout.kv_heads, cuda::current_gpu().sm_count});
+}
 
 void HopperPrefill::launch(const Params& params, cudaStream_t stream) const {
-  const auto start = params.cache.layout.head_dim == 64 ? launch_shape<Shape<64>> : launch_shape<Shape<128>>;
+  const auto start = params.cache.layout.head_dim == 64 ? launch_heads<64> : launch_heads<128>;
   start(params, pages_, tiles_drawn_.data(), stream);
 }
 

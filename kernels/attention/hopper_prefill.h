@@ -12,6 +12,8 @@ class HopperPrefill {
  public:
   explicit HopperPrefill(const PagedCache& cache);
 
+  static KeySplit split_keys(std::span<const PrefillSequence> sequences, const KvLayout& layout, int group);
+
   void launch(const Params& params, cudaStream_t stream) const;
 
  private:

@@ -17,6 +17,7 @@ struct Params {
   int group = 0;                          // query heads for each KV head
   const int32_t* query_starts = nullptr;  // prefill only
   int rows = 0;                           // likewise
+  KeySplit split;                         // likewise
 
   constexpr int heads() const { return group * cache.layout.kv_heads; }
 };

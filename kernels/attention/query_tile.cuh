@@ -39,16 +39,18 @@ class QueryTiling {
 
   // The whole warp calls count() and find().
   __device__ __forceinline__ int count() const {
-    return total_size(params_.batch.sequences, [&](int sequence) { return tiles_of(sequence) * kv_heads(); });
+    return total_size(params_.batch.sequences, [&](int sequence) { return tiles_in(sequence); });
+  }
+
+  __device__ __forceinline__ QueryTile find(int index) const {
+    const Place place = locate(index, params_.batch.sequences, [&](int sequence) { return tiles_in(sequence); });
+    return place.sequence == params_.batch.sequences ? QueryTile{} : tile_at(place);
   }
 
   // A sequence's tiles are numbered from the longest down, so that short ones fill the gaps at the end of the kernel.
   // That order runs through as many heads at once as have room in L2.
-  __device__ __forceinline__ QueryTile find(int index) const {
-    const auto [sequence, offset] =
-        locate(index, params_.batch.sequences, [&](int sequence) { return tiles_of(sequence) * kv_heads(); });
-    if (sequence == params_.batch.sequences) return {};
-
+  __device__ __forceinline__ QueryTile tile_at(Place place) const {
+    const auto [sequence, offset] = place;
     const int length = __ldg(params_.batch.kv_lengths + sequence);
     const int tiles = tiles_of(sequence);
     const int max_heads = min(max(kTokensInL2 / length, 1), kv_heads());
@@ -105,6 +107,15 @@ class QueryTiling {
     }
   }
 
+ protected:
+  __device__ __forceinline__ int queries_of(int sequence) const {
+    return __ldg(params_.query_starts + sequence + 1) - __ldg(params_.query_starts + sequence);
+  }
+
+  __device__ __forceinline__ int tiles_in(int sequence) const { return tiles_of(sequence) * kv_heads(); }
+
+  const Params& params_;
+
  private:
   static constexpr int kTokensInL2 = (16 << 20) / (2 * kHeadDim * sizeof(Bf16));
 
@@ -113,15 +124,11 @@ class QueryTiling {
   // row / group, exact for rows below 4096.
   __device__ __forceinline__ int token_of(int row) const { return row * group_reciprocal_ >> 16; }
 
-  __device__ __forceinline__ int queries_of(int sequence) const {
-    return __ldg(params_.query_starts + sequence + 1) - __ldg(params_.query_starts + sequence);
-  }
-
+  // For each KV head.
   __device__ __forceinline__ int tiles_of(int sequence) const {
     return blocks_for(queries_of(sequence), tile_tokens());
   }
 
-  const Params& params_;
   int group_reciprocal_;
 };
 

@@ -2,9 +2,9 @@
 
 #include <cuda_runtime.h>
 
-#include <cstddef>
 #include <utility>
 
+#include "kernels/cuda_support/launch_config.h"
 #include "kernels/cuda_support/runtime.h"
 
 // Programmatic dependent launch: on Hopper and later a kernel may start while those before it in the stream still
@@ -27,25 +27,10 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-struct LaunchShape {
-  dim3 grid;
-  dim3 block;
-  size_t shared_bytes = 0;
-};
-
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream, Arguments&&... arguments) {
-  allow_shared_bytes(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = shape.grid,
-                                  .blockDim = shape.block,
-                                  .dynamicSmemBytes = shape.shared_bytes,
-                                  .stream = stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = current_gpu().compute_capability >= 90 ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...), "launch a kernel");
+  const LaunchConfig config(reinterpret_cast<const void*>(kernel), shape, stream);
+  check(cudaLaunchKernelEx(config.get(), kernel, std::forward<Arguments>(arguments)...), "launch a kernel");
 }
 
 }  // namespace stoker::cuda

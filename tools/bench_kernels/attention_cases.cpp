@@ -55,7 +55,10 @@ class Batch {
         kv_(random_values(pages_.size() * layout_.page_elements(), 1)),
         qkv_(random_values(shape.rows() * shape.qkv_elements(), 2)),
         output_(poisoned_values(shape.rows() * shape.row_elements())),
-        attention_({layout_, kv_.data(), static_cast<int32_t>(pages_.size())}, kHeads) {}
+        attention_({layout_, kv_.data(), static_cast<int32_t>(pages_.size())}, kHeads),
+        split_(attention_.split_keys(
+            std::vector<attention::PrefillSequence>(shape.sequences, {shape.queries, shape.length}),
+            workspace_.data())) {}
 
   void enqueue(int layer, cudaStream_t stream) const {
     const AttentionBatch batch{.sequences = shape_.sequences,
@@ -66,7 +69,7 @@ class Batch {
                                .page_table = table_.data(),
                                .page_table_stride = shape_.sequence_pages()};
     if (shape_.queries == 1) return attention_.decode(batch, layer, stream);
-    attention_.prefill(batch, starts_.data(), shape_.rows(), layer, stream);
+    attention_.prefill(batch, starts_.data(), shape_.rows(), layer, stream, split_);
   }
 
   std::vector<float> actual(int row) const { return floats_at(output_.data() + row * shape_.row_elements()); }
@@ -99,7 +102,9 @@ class Batch {
   cuda::DeviceBuffer<Bf16> kv_;
   cuda::DeviceBuffer<Bf16> qkv_;
   cuda::DeviceBuffer<Bf16> output_;
+  cuda::DeviceBuffer<std::byte> workspace_{attention::kSplitWorkspaceBytes};
   PagedAttention attention_;
+  attention::KeySplit split_;
 };
 
 Result measure(const Shape& shape, const cuda::Stream& stream) {
@@ -135,6 +140,18 @@ std::vector<Result> measure_prefill(const cuda::Stream& stream) {
   for (const int head_dim : kHeadDims) {
     for (int length = 1024; length <= kPrefillTokens; length *= 4) {
       results.push_back(measure({kPrefillTokens / length, length, length, head_dim}, stream));
+    }
+  }
+  return results;
+}
+
+std::vector<Result> measure_chunks(const cuda::Stream& stream) {
+  std::vector<Result> results;
+  for (const int head_dim : kHeadDims) {
+    for (const auto& [queries, length] : {std::pair{32, 1024}, {32, 32768}, {128, 16384}, {320, 16384}}) {
+      Result& result = results.emplace_back(measure({1, queries, length, head_dim}, stream));
+      result.kind = "chunk";
+      result.name = formatted("head {}, the last {} of {}", head_dim, queries, length);
     }
   }
   return results;

@@ -10,6 +10,7 @@
 namespace stoker::bench {
 
 std::vector<Result> measure_prefill(const cuda::Stream& stream);
+std::vector<Result> measure_chunks(const cuda::Stream& stream);
 std::vector<Result> measure_decode(const cuda::Stream& stream);
 std::vector<Result> measure_gemm(const cuda::Stream& stream);
 

@@ -27,6 +27,7 @@ struct Kind {
 constexpr Kind kKinds[] = {
     {"copy", true, [](const cuda::Stream&) { return std::vector<Result>(); }},  // every report has the bandwidths
     {"prefill", true, measure_prefill},
+    {"chunk", true, measure_chunks},
     {"decode", true, measure_decode},
     {"gemm", true, measure_gemm},
     {"step-1b", false, [](const cuda::Stream&) { return measure_step("llama-3.2-1b"); }},

@@ -19,7 +19,7 @@ namespace stoker::bench {
 inline constexpr int kRuns = 15;
 
 struct Result {
-  std::string kind;                  // "prefill", "decode", "gemm" or "step"
+  std::string kind;                  // "prefill", "chunk", "decode", "gemm" or "step"
   std::string name;                  // the shape, for people
   std::map<std::string, int> shape;  // and for the peers
   double flops = 0;

@@ -1,5 +1,6 @@
 #include "worker/cuda/activations.h"
 
+#include "kernels/attention/key_split.h"
 #include "worker/cuda/carver.h"
 
 namespace stoker::cuda {
@@ -21,6 +22,7 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   Carver attention = common;
   qkv = attention.take<Bf16>(rows * architecture.qkv_size());
   attended = attention.take<Bf16>(rows * architecture.q_size());
+  split_workspace = attention.take<std::byte>(attention::kSplitWorkspaceBytes);
 
   Carver mlp = common;
   gate_up = mlp.take<Bf16>(rows * 2 * architecture.intermediate);

@@ -23,6 +23,7 @@ struct Activations {
   float2* rotations;  // for RoPE
   Bf16* qkv;
   Bf16* attended;
+  std::byte* split_workspace;
   Bf16* gate_up;  // for the Projector
   Bf16* activated;
   float* logits;

@@ -56,9 +56,10 @@ void Decoder::forward(const StepShape& shape, const StepArrays& arrays, const in
          .frequency_count = architecture_.head_dim / 2,
          .rotations = activations_.rotations},
         stream);
+  const attention::KeySplit split = attention_.split_keys(shape.prefill_sizes, activations_.split_workspace);
   for (int layer = 0; layer < architecture_.layers; ++layer) {
     run(projections_.get(kQkv, layer, shape.rows, arrays.slots), stream);
-    attend(layer, shape, arrays, stream);
+    attend(layer, shape, arrays, split, stream);
     for (const auto part : {kOut, kGateUp, kDown}) run(projections_.get(part, layer, shape.rows, arrays.slots), stream);
   }
   if (shape.samples == 0) return;
@@ -78,7 +79,8 @@ void Decoder::run(const Projection& projection, cudaStream_t stream) const {
   projector_.run(projection, tuning_.methods.at(bucket), stream);
 }
 
-void Decoder::attend(int layer, const StepShape& shape, const StepArrays& arrays, cudaStream_t stream) const {
+void Decoder::attend(int layer, const StepShape& shape, const StepArrays& arrays, const attention::KeySplit& split,
+                     cudaStream_t stream) const {
   // The sequences from `first` on, where each one before has one row.
   const auto batch = [&](int64_t first, int sequences) {
     return AttentionBatch{.sequences = sequences,
@@ -92,7 +94,7 @@ void Decoder::attend(int layer, const StepShape& shape, const StepArrays& arrays
   if (shape.decodes > 0) attention_.decode(batch(0, shape.decodes), layer, stream);
   if (shape.prefills > 0) {
     attention_.prefill(batch(shape.decodes, shape.prefills), arrays.query_starts, shape.rows - shape.decodes, layer,
-                       stream);
+                       stream, split);
   }
 }
 

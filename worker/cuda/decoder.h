@@ -29,7 +29,8 @@ class Decoder {
 
  private:
   void run(const Projection& projection, cudaStream_t stream) const;
-  void attend(int layer, const StepShape& shape, const StepArrays& arrays, cudaStream_t stream) const;
+  void attend(int layer, const StepShape& shape, const StepArrays& arrays, const attention::KeySplit& split,
+              cudaStream_t stream) const;
 
   Architecture architecture_;
   Projections projections_;

@@ -34,6 +34,7 @@ StepShape StepShape::of(std::span<const BatchEntry> batch) {
   for (const BatchEntry& entry : batch) {
     shape.rows += entry.count;
     ++(entry.count == 1 ? shape.decodes : shape.prefills);
+    if (entry.count != 1) shape.prefill_sizes.push_back({entry.count, entry.position + entry.count});
     shape.samples += entry.sampling ? 1 : 0;
   }
   return shape.only_decodes() ? decoding(row_bucket(shape.rows)) : shape;

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
+#include "kernels/attention/key_split.h"
 #include "kernels/cuda/sampler.h"
 #include "worker/backend/backend.h"
 
@@ -17,6 +19,7 @@ struct StepShape {
   int decodes = 0;   // sequences of one token
   int prefills = 0;  // longer ones
   int samples = 0;
+  std::vector<attention::PrefillSequence> prefill_sizes;  // of a real batch
 
   // The shape of a step that only decodes and samples every row, after padding. A graph exists for each.
   static StepShape decoding(int bucket) { return {.rows = bucket, .decodes = bucket, .samples = bucket}; }

@@ -1,3 +1,5 @@
+stoker_test(key_split_test SOURCES key_split_test.cpp LINK stoker_key_split)
+
 if(NOT STOKER_CUDA)
   return()
 endif()

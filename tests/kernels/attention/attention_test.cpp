@@ -49,9 +49,14 @@ class Prefill : public GpuTest, public ::testing::WithParamInterface<AttentionPa
     }
   }
 
+  static void check_split(const Heads& heads, const std::vector<Sequence>& sequences,
+                          const AttentionProblem::Options& options = {}) {
+    EXPECT_EQ(check(heads, sequences, options).parts > 0, GetParam() == AttentionPath::kBest) << describe(heads);
+  }
+
   // Runs twice, because the second run starts from the workspace that the first left.
-  static void check(const Heads& heads, const std::vector<Sequence>& sequences,
-                    const AttentionProblem::Options& options = {}) {
+  static attention::KeySplit check(const Heads& heads, const std::vector<Sequence>& sequences,
+                                   const AttentionProblem::Options& options = {}) {
     SCOPED_TRACE(describe(heads));
     const AttentionProblem problem(heads, sequences, options);
     const PagedAttention attention = problem.make_attention(GetParam());
@@ -62,6 +67,7 @@ class Prefill : public GpuTest, public ::testing::WithParamInterface<AttentionPa
     EXPECT_TRUE(problem.is_right(output));
     problem.prefill(attention, stream);
     EXPECT_TRUE(same_bits(problem.take_output(), output));
+    return problem.split_keys(attention);
   }
 };
 
@@ -92,6 +98,27 @@ TEST_P(Prefill, ScoresTooLargeToExponentiate) {
 }
 
 TEST_P(Prefill, ContextWhoseHeadsDoNotFitInL2Together) { check({128, 1, 3}, {{3, 11000}}); }
+
+TEST_P(Prefill, FewQueriesAfterALongContextAreSplit) {
+  for (const int head_dim : kHeadDims) {
+    for (const int group : {1, 4, 7, 16}) check_split({head_dim, group}, {{11, 2048 + 5}}, {.first_row = 3});
+  }
+}
+
+TEST_P(Prefill, SplitSequencesAmongWholeOnes) {
+  for (const int head_dim : kHeadDims) {
+    check_split({head_dim, 4}, {{45, 45}, {2, 5000}, {0, 3000}, {1, 130}, {50, 1500}, {9, 300}});
+  }
+}
+
+TEST_P(Prefill, SplitIntoMorePartsThanSms) {
+  const attention::KeySplit split = check({64, 1, 8}, std::vector<Sequence>(9, {2, 4200}));
+  EXPECT_EQ(split.parts > cuda::current_gpu().sm_count, GetParam() == AttentionPath::kBest) << split.parts;
+}
+
+TEST_P(Prefill, PartsWhoseScoresAreFarApart) {
+  for (const int head_dim : kHeadDims) check_split({head_dim, 4, 1}, {{20, 3000}}, {.query_deviation = 60});
+}
 
 INSTANTIATE_TEST_SUITE_P(Attention, Prefill, ::testing::Values(AttentionPath::kPortable, AttentionPath::kBest),
                          [](const auto& info) { return info.param == AttentionPath::kBest ? "Hopper" : "Portable"; });

@@ -23,6 +23,7 @@ bool is_poison(Bf16 value) { return value.bits == kBf16Nan.bits; }
 
 AttentionProblem::AttentionProblem(const Heads& heads, const std::vector<Sequence>& sequences, const Options& options)
     : options_(options),
+      sequences_(sequences),
       layout_{kLayers, heads.kv_heads, heads.head_dim},
       heads_(heads.group * heads.kv_heads),
       starts_{options.first_row} {
@@ -88,8 +89,13 @@ AttentionBatch AttentionProblem::batch() const {
           .page_table_stride = table_stride_};
 }
 
+attention::KeySplit AttentionProblem::split_keys(const PagedAttention& attention) const {
+  return attention.split_keys(sequences_, workspace_.data());
+}
+
 void AttentionProblem::prefill(const PagedAttention& attention, cudaStream_t stream) const {
-  attention.prefill(batch(), device_starts_.data(), starts_.back(), options_.layer, stream);
+  cuda::check(cudaMemsetAsync(workspace_.data(), 0xff, workspace_.bytes(), stream), "fill the workspace with NaN");
+  attention.prefill(batch(), device_starts_.data(), starts_.back(), options_.layer, stream, split_keys(attention));
 }
 
 void AttentionProblem::decode(const PagedAttention& attention, cudaStream_t stream) const {

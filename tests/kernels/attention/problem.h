@@ -16,10 +16,7 @@ struct Heads {
   int kv_heads = 2;
 };
 
-struct Sequence {
-  int queries = 0;
-  int length = 0;
-};
+using Sequence = attention::PrefillSequence;
 
 // A seeded batch on the GPU, laid out to expose wrong reads and writes: the pages are shuffled, unused table entries
 // point far outside the cache, and every unused slot, the gaps between the rows of queries and the output hold NaN.
@@ -37,6 +34,7 @@ class AttentionProblem {
   AttentionProblem(const Heads& heads, const std::vector<Sequence>& sequences, const Options& options);
 
   PagedAttention make_attention(AttentionPath path = AttentionPath::kBest) const;
+  attention::KeySplit split_keys(const PagedAttention& attention) const;
   void prefill(const PagedAttention& attention, cudaStream_t stream) const;
   void decode(const PagedAttention& attention, cudaStream_t stream) const;
 
@@ -58,6 +56,7 @@ class AttentionProblem {
   std::vector<float> expected(size_t sequence) const;
 
   Options options_;
+  std::vector<Sequence> sequences_;
   KvLayout layout_;
   int heads_;
   int table_stride_ = 1;
@@ -72,6 +71,7 @@ class AttentionProblem {
   cuda::DeviceBuffer<Bf16> device_kv_;
   cuda::DeviceBuffer<Bf16> device_queries_;
   cuda::DeviceBuffer<Bf16> device_output_;
+  cuda::DeviceBuffer<std::byte> workspace_{attention::kSplitWorkspaceBytes};
 };
 
 }  // namespace stoker::testing
