@@ -130,7 +130,7 @@ compile() {
 
 # build_stoker [CMAKE_OPTION...]
 build_stoker() {
-  ensure_cutlass || say "Going on without CUTLASS: attention on Hopper will use the slower, portable kernel"
+  ensure_cutlass || say "Going on without CUTLASS: Hopper will use the slower, portable kernels"
   say "Building in $build"
   configure "$build" -DSTOKER_PCH=ON "$@"
   compile "$build"

@@ -3,17 +3,20 @@ if(NOT STOKER_CUDA)
 endif()
 
 stoker_library(stoker_cuda_kernels
-  SOURCES elementwise.cu lt_gemm.cpp probes.cu projector.cpp sampler.cu skinny_gemm.cu tuner.cpp tuning.cpp
+  SOURCES elementwise.cu lt_gemm.cpp medium_gemm.cpp probes.cu projector.cpp sampler.cu skinny_gemm.cu
+    tuner.cpp tuning.cpp
   PUBLIC stoker_cuda_support
   PRIVATE dep::toml)
+stoker_hopper_kernels(stoker_medium_kernel FOR stoker_cuda_kernels SOURCES medium_kernel.cu)
 
 # cuBLASLt is loaded on first use, from the toolkit that built this or from the usual place on another host.
 get_filename_component(cublas_folder ${CUDA_cublasLt_LIBRARY} DIRECTORY)
 target_link_options(stoker_cuda_kernels INTERFACE "LINKER:-rpath,${cublas_folder}:/usr/local/cuda/lib64")
 
-# A tuning file is stale once the kernel that it chooses variants of has changed.
+# A tuning file is stale once a kernel that it chooses variants of has changed.
 set(source_hash)
-foreach(source skinny_gemm.cu skinny_ring.cuh skinny_inputs.cuh skinny_finish.cuh)
+foreach(source skinny_gemm.cu skinny_ring.cuh skinny_inputs.cuh skinny_finish.cuh
+    medium_job.h medium_kernel.cu medium_ring.cuh medium_mma.cuh medium_finish.cuh)
   file(READ ${source} text)
   string(SHA256 source_hash "${source_hash}${text}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})

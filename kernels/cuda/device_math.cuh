@@ -17,11 +17,17 @@ __host__ __device__ constexpr int ceil_div(int value, int unit) { return (value 
 __device__ inline float widen(uint32_t bf16_bits) { return __uint_as_float(bf16_bits << 16); }
 __device__ inline Bf16 narrow(float value) { return {__bfloat16_as_ushort(__float2bfloat16_rn(value))}; }
 
-// Eight consecutive values, loaded from and stored to 16-byte aligned bf16.
+// Eight consecutive values, loaded from and stored to 16-byte aligned bf16 or float.
 struct Pack {
   float values[kPackElements];
 
   __device__ static Pack load(const Bf16* from) { return of(*reinterpret_cast<const uint4*>(from)); }
+
+  __device__ static Pack load(const float* from) {
+    const float4 low = reinterpret_cast<const float4*>(from)[0];
+    const float4 high = reinterpret_cast<const float4*>(from)[1];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
 
   __device__ static Pack of(uint4 raw) {
     return {{widen(raw.x), widen(raw.x >> 16), widen(raw.y), widen(raw.y >> 16), widen(raw.z), widen(raw.z >> 16),
@@ -29,6 +35,11 @@ struct Pack {
   }
 
   __device__ void store(Bf16* to) const { *reinterpret_cast<uint4*>(to) = as_bf16(); }
+
+  __device__ void store(float* to) const {
+    reinterpret_cast<float4*>(to)[0] = {values[0], values[1], values[2], values[3]};
+    reinterpret_cast<float4*>(to)[1] = {values[4], values[5], values[6], values[7]};
+  }
 
   __device__ uint4 as_bf16() const { return {pair(0), pair(2), pair(4), pair(6)}; }
 
@@ -62,6 +73,18 @@ struct Pack {
     return both.x | uint32_t{both.y} << 16;
   }
 };
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Each lane names a piece of 16 bytes in shared memory. Every eight lanes' pieces become one register of an MMA's
+// operand.
+__device__ inline uint4 load_fragments(uint32_t piece) {
+  uint4 fragments;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
+               : "r"(piece));
+  return fragments;
+}
 
 __device__ inline float inverse_rms(float sum_of_squares, int count, float epsilon) {
   return rsqrtf(sum_of_squares / count + epsilon);

@@ -81,6 +81,14 @@ struct SkinnyVariant {
   bool operator==(const SkinnyVariant&) const = default;
 };
 
+// Our own kernel for up to 128 rows on Hopper, fused likewise.
+struct MediumVariant {
+  int columns = 0;  // of each cluster of blocks
+  int splits = 1;   // the blocks of a cluster, which divide the inner dimension
+
+  bool operator==(const MediumVariant&) const = default;
+};
+
 // A cuBLASLt algorithm, by the values of its cublasLtMatmulAlgoConfigAttributes_t.
 struct LtAlgorithm {
   int id = 0;
@@ -97,6 +105,6 @@ struct LtAlgorithm {
 };
 
 // One way to compute a projection.
-using Method = std::variant<SkinnyVariant, LtAlgorithm>;
+using Method = std::variant<SkinnyVariant, LtAlgorithm, MediumVariant>;
 
 }  // namespace stoker::cuda

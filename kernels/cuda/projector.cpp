@@ -3,13 +3,32 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "kernels/cuda/medium_gemm.h"
 #include "kernels/cuda/skinny_gemm.h"
 
 namespace stoker::cuda {
+namespace {
+
+template <typename Variant>
+void run_fused(void (*gemm)(const Projection&, Variant, cudaStream_t), const Projection& projection, Variant variant,
+               cudaStream_t stream) {
+  if (projection.shape.finish != Finish::kRope || projection.rope.q_norm.weights == nullptr) {
+    gemm(projection, variant, stream);
+    return;
+  }
+  // A head's norm needs the whole head, which several blocks compute.
+  Projection product = projection;
+  product.shape = gemm_of(projection.shape);
+  gemm(product, variant, stream);
+  rope_and_store(static_cast<Bf16*>(projection.output), projection.shape.rows, projection.rope, stream);
+}
+
+}  // namespace
 
 std::vector<Method> Projector::candidates(const ProjectionShape& shape) const {
   const std::vector<SkinnyVariant> variants = skinny_variants(shape);
   std::vector<Method> methods(variants.begin(), variants.end());
+  for (const MediumVariant variant : medium_variants(shape)) methods.emplace_back(variant);
   for (const LtAlgorithm& algorithm : library_.suggest(gemm_of(shape))) {
     if (supports(shape, algorithm)) methods.emplace_back(algorithm);
   }
@@ -20,12 +39,16 @@ bool Projector::supports(const ProjectionShape& shape, const Method& method) con
   if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
     return std::ranges::count(skinny_variants(shape), *variant) > 0;
   }
+  if (const auto* variant = std::get_if<MediumVariant>(&method)) return medium_supports(shape, *variant);
   return library_.supports(gemm_of(shape), std::get<LtAlgorithm>(method));
 }
 
 void Projector::run(const Projection& projection, const Method& method, cudaStream_t stream) const {
   if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
-    run_skinny(skinny_prepares_input(projection) ? projection : quantized(projection, stream), *variant, stream);
+    run_fused(skinny_gemm, skinny_prepares_input(projection) ? projection : quantized(projection, stream), *variant,
+              stream);
+  } else if (const auto* medium = std::get_if<MediumVariant>(&method)) {
+    run_fused(medium_gemm, quantized(projection, stream), *medium, stream);
   } else {
     run_library(quantized(projection, stream), std::get<LtAlgorithm>(method), stream);
   }
@@ -49,18 +72,6 @@ Projection Projector::quantized(const Projection& projection, cudaStream_t strea
   rest.norm = {};
   rest.fp8_input = {scratch_.quantized.values, scratch_.quantized.scales};
   return rest;
-}
-
-void Projector::run_skinny(const Projection& projection, SkinnyVariant variant, cudaStream_t stream) const {
-  if (projection.shape.finish != Finish::kRope || projection.rope.q_norm.weights == nullptr) {
-    skinny_gemm(projection, variant, stream);
-    return;
-  }
-  // A head's norm needs the whole head, which several blocks compute.
-  Projection product = projection;
-  product.shape = gemm_of(projection.shape);
-  skinny_gemm(product, variant, stream);
-  rope_and_store(static_cast<Bf16*>(projection.output), projection.shape.rows, projection.rope, stream);
 }
 
 void Projector::run_library(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const {

@@ -7,7 +7,7 @@
 
 namespace stoker::cuda {
 
-// Computes projections by either kind of method. Inputs and outputs must have room for row_bucket(rows) rows, and the
+// Computes projections by any kind of method. Inputs and outputs must have room for row_bucket(rows) rows, and the
 // extra rows of an output are left undefined. Its work must not run on two streams at once.
 class Projector {
  public:
@@ -37,7 +37,6 @@ class Projector {
   Projection quantized(const Projection& projection, cudaStream_t stream) const;
 
  private:
-  void run_skinny(const Projection& projection, SkinnyVariant variant, cudaStream_t stream) const;
   void run_library(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const;
 
   Scratch scratch_;

@@ -37,7 +37,6 @@ struct Job : Projection {
 
 __device__ inline uint32_t lane() { return threadIdx.x % kWarpSize; }
 __device__ inline uint32_t warp() { return threadIdx.x / kWarpSize; }
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The pieces of a line are permuted, so that the same piece of eight lines meets no bank conflict. The shuffle changes
 // nothing, but keeps the compiler from working the offset out again in every step. The whole warp calls it.
@@ -79,15 +78,6 @@ __device__ void wait_for_oldest_group(int stages) {
   } else if constexpr (kStages < kMaxStages) {
     wait_for_oldest_group<kStages + 1>(stages);
   }
-}
-
-// Each lane names a piece. Every eight lanes' pieces become one register of an MMA's operand.
-__device__ inline uint4 load_fragments(uint32_t piece) {
-  uint4 fragments;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
-               : "r"(piece));
-  return fragments;
 }
 
 // sums[16][8] += left[16][k] * transpose(right[8][k]), where k is two pieces.

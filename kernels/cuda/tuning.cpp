@@ -16,6 +16,8 @@ namespace {
 
 constexpr int kFormat = 1;
 constexpr std::string_view kSkinnyStages = "skinny_stages";
+constexpr std::string_view kMediumColumns = "medium_columns";
+constexpr std::string_view kMediumSplits = "splits";
 constexpr std::array<std::string_view, 5> kFinishNames{"store", "float", "add", "swiglu", "rope"};
 
 constexpr std::array<std::pair<std::string_view, std::string TuningKey::*>, 4> kKeyFields{{
@@ -85,7 +87,12 @@ std::optional<ProjectionShape> shape_named(std::string_view name) {
 
 Method parse_method(const toml::table& settings) {
   if (const toml::node* stages = settings.get(kSkinnyStages)) return SkinnyVariant{number_at(*stages)};
-  if (!settings.contains(kAlgorithmFields.front().first)) reject(settings, "expected skinny_stages or cublaslt");
+  if (const toml::node* columns = settings.get(kMediumColumns)) {
+    const toml::node* splits = settings.get(kMediumSplits);
+    return MediumVariant{number_at(*columns), splits != nullptr ? number_at(*splits) : 1};
+  }
+  if (!settings.contains(kAlgorithmFields.front().first))
+    reject(settings, "expected skinny_stages, medium_columns or cublaslt");
   LtAlgorithm algorithm;
   for (const auto& [name, field] : kAlgorithmFields) {
     if (const toml::node* value = settings.get(name)) algorithm.*field = number_at(*value);
@@ -111,6 +118,9 @@ std::string shape_name(const ProjectionShape& shape) {
 std::string format_method(const Method& method) {
   if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
     return formatted("{} = {}", kSkinnyStages, variant->stages);
+  }
+  if (const auto* variant = std::get_if<MediumVariant>(&method)) {
+    return formatted("{} = {}, {} = {}", kMediumColumns, variant->columns, kMediumSplits, variant->splits);
   }
   std::vector<std::string> settings;
   for (const auto& [name, field] : kAlgorithmFields) {

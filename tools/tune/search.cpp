@@ -39,7 +39,8 @@ std::vector<Candidate*> finalists(Outcome& outcome) {
   for (Candidate& candidate : outcome.right) {
     if (chosen.size() == kFinalists || candidate.us > kSlowestFinalist * outcome.right.front().us) break;
     const auto* algorithm = std::get_if<LtAlgorithm>(&candidate.method);
-    const auto kernel = algorithm != nullptr ? std::pair(algorithm->id, algorithm->tile) : std::pair(-1, 0);
+    const auto ours = static_cast<int>(candidate.method.index());
+    const auto kernel = algorithm != nullptr ? std::pair(algorithm->id, algorithm->tile) : std::pair(-1, ours);
     if (kernels.insert(kernel).second) chosen.push_back(&candidate);
   }
   return chosen;

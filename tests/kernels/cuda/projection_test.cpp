@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/cpu/quantize.h"
+#include "kernels/cuda/medium_gemm.h"
 #include "kernels/cuda/probes.h"
 #include "kernels/cuda/projector.h"
 #include "kernels/cuda/skinny_gemm.h"
@@ -91,18 +92,21 @@ struct Problem {
     copy_and_wait(tensor.device.data(), tensor.host.data(), tensor.device.bytes());
   }
 
-  // Our kernel at its least and greatest depth, and the library's first choice for the bucket. In FP8, all.
+  // The skinny GEMM at its least and greatest depth, the medium one's candidates, and the library's first choice for
+  // the bucket. In FP8, all.
   std::vector<Method> methods() const {
     ProjectionShape bucket = shape;
     bucket.rows = static_cast<int>(room);
     std::vector<Method> all = projector.candidates(bucket);
     const size_t skinny = skinny_variants(bucket).size();
+    const size_t ours = skinny + medium_variants(bucket).size();
     const bool has_room = current_gpu().max_shared_bytes > 160 * 1024;
     EXPECT_TRUE(shape.rows > kMaxSkinnyRows ? skinny == 0 : skinny > 0 || !has_room);
-    EXPECT_GT(all.size(), skinny) << "cuBLASLt has nothing for " << shape_name(shape) << ", " << room << " rows";
+    EXPECT_GT(all.size(), ours) << "cuBLASLt has nothing for " << shape_name(shape) << ", " << room << " rows";
     if (shape.fp8) return all;
-    if (skinny == 0) return {all.at(0)};
-    return {all.at(0), all.at(skinny - 1), all.at(skinny)};
+    all.resize(std::min(all.size(), ours + 1));
+    if (skinny > 2) all.erase(all.begin() + 1, all.begin() + static_cast<ptrdiff_t>(skinny) - 1);
+    return all;
   }
 
   // The first `width` values of each row.
@@ -129,8 +133,10 @@ struct Problem {
     return cropped(to_host(static_cast<float*>(projection.output), room * output_stride(shape)), width);
   }
 
-  void expect(const std::vector<float>& expected, double tolerance) const {
-    for (const Method& method : methods()) {
+  void expect(const std::vector<float>& expected, double tolerance) const { expect(expected, tolerance, methods()); }
+
+  void expect(const std::vector<float>& expected, double tolerance, const std::vector<Method>& of_methods) const {
+    for (const Method& method : of_methods) {
       EXPECT_LT(relative_error(run(method, static_cast<int>(expected.size()) / shape.rows), expected), tolerance)
           << shape_name(shape) << ", " << shape.rows << " rows, " << format_method(method);
     }
@@ -210,7 +216,7 @@ void check_rope(int rows, int head_dim, bool with_bias, bool with_norms, bool fp
   constexpr int kHeads = 3;
   constexpr int kPosition = 2000 * KvLayout::kPageTokens - 2;  // large angles, and rows on two pages
   const KvLayout layout{.layers = 2, .kv_heads = 2, .head_dim = head_dim};
-  Problem problem({(kHeads + 2 * layout.kv_heads) * head_dim, fp8 ? 1040 : 136, Finish::kRope, rows, fp8}, true);
+  Problem problem({(kHeads + 2 * layout.kv_heads) * head_dim, fp8 ? 1152 : 192, Finish::kRope, rows, fp8}, true);
   const double tolerance = fp8 ? kFp8Error : kBf16Error;
   const Tensor bias(problem.shape.columns, 5);
   const Tensor q_norm(head_dim, 6);
@@ -326,6 +332,71 @@ TEST_P(Fp8Test, TheTunerAcceptsEveryCandidate) {
   }
 }
 
+class MediumTest : public ProjectionTest {
+ protected:
+  void SetUp() override {
+    ProjectionTest::SetUp();
+    if (!IsSkipped() && !medium_supports({32, 64, Finish::kStore, 1}, {32, 1})) {
+      GTEST_SKIP() << "this GPU or build has no medium GEMM";
+    }
+  }
+
+  // Every width and every size of cluster. Of 13 units, most leave the last cluster short.
+  static constexpr int kColumns = 13 * 32;
+  static std::vector<Method> variants() {
+    return {MediumVariant{32, 1},  MediumVariant{32, 8},  MediumVariant{64, 7},
+            MediumVariant{96, 6},  MediumVariant{128, 5}, MediumVariant{160, 4},
+            MediumVariant{192, 3}, MediumVariant{224, 2}, MediumVariant{256, 1}};
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Rows, MediumTest, ::testing::Values(9, 64, 65, 128), ::testing::PrintToStringParamName());
+
+TEST_P(MediumTest, AsFloatOverMoreStepsThanStages) {
+  const Problem problem({kColumns, 31 * 64, Finish::kStoreFloat, rows()}, false);
+  problem.expect(problem.products, 1e-5, variants());
+}
+
+TEST_P(MediumTest, AddsOverFewerStepsThanStages) {
+  const Problem problem({kColumns, 9 * 64, Finish::kAdd, rows()}, false);
+  problem.expect(problem.sums(), kBf16Error, variants());
+}
+
+TEST_P(MediumTest, SwiGluAfterANorm) {
+  const Problem problem({kColumns, 17 * 64, Finish::kSwiGlu, rows()}, true);
+  problem.expect(reference::swiglu(problem.products, kColumns / 2), kBf16Error, variants());
+}
+
+TEST_P(MediumTest, AddsInFp8) {
+  const Problem problem({kColumns, 17 * 128, Finish::kAdd, rows(), true}, false);
+  problem.expect(problem.sums(), kBf16Error, variants());
+}
+
+TEST_P(MediumTest, Rope) { check_rope(std::min(rows(), 66), 128, true, false); }
+
+TEST_P(MediumTest, TheTunerIsOfferedEverySizeOfClusterThatFillsTheSms) {
+  const std::vector<MediumVariant> offered = medium_variants({4096, 4096, Finish::kAdd, rows()});
+  EXPECT_GE(offered.size(), 3);
+  for (const auto [columns, splits] : offered) {
+    const int blocks = (4096 + columns - 1) / columns * splits;
+    EXPECT_LE(blocks, current_gpu().sm_count);
+    EXPECT_GT(blocks, current_gpu().sm_count / 2);
+  }
+}
+
+TEST_P(MediumTest, RefusesWhatItCannotRun) {
+  const ProjectionShape shape{kColumns, 256, Finish::kStore, rows()};
+  EXPECT_TRUE(medium_supports(shape, {64, 4}));
+  for (const MediumVariant variant : {MediumVariant{0, 1}, {-32, 1}, {48, 1}, {288, 1}, {64, 0}, {64, 5}}) {
+    EXPECT_FALSE(medium_supports(shape, variant)) << format_method(variant);
+  }
+  for (const ProjectionShape& other : {ProjectionShape{kColumns + 16, 256, Finish::kStore, rows()},
+                                       {kColumns, 264, Finish::kStore, rows()},
+                                       {kColumns, 256, Finish::kStore, 128 + rows()}}) {
+    EXPECT_TRUE(medium_variants(other).empty()) << shape_name(other);
+  }
+}
+
 using RowCopyTest = testing::GpuTest;
 
 TEST_F(RowCopyTest, EmbedsFedTokensAndGathers) {
@@ -380,6 +451,7 @@ TEST_F(TunerTest, TheLibrarysGuessesBelongToItsFamilies) {
   const Problem problem({1024, 1024, Finish::kStore, 128}, false);
   const std::vector<LtFamily> families = problem.projector.families(problem.shape);
   for (const Method& method : problem.projector.candidates(problem.shape)) {
+    if (!std::holds_alternative<LtAlgorithm>(method)) continue;
     const auto family = std::ranges::find(families, std::get<LtAlgorithm>(method).id, &LtFamily::id);
     ASSERT_NE(family, families.end()) << format_method(method) << " is in none of " << families.size();
     EXPECT_EQ(std::ranges::count(family->tiles, std::get<LtAlgorithm>(method).tile), 1)

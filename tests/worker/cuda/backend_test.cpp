@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -10,6 +11,9 @@
 
 #include "base/error.h"
 #include "kernels/cpu/quantize.h"
+#include "kernels/cuda/medium_gemm.h"
+#include "kernels/cuda/tuner.h"
+#include "kernels/cuda/tuning.h"
 #include "tests/kernels/gpu_support.h"
 #include "worker/backend/cpu_backend.h"
 #include "worker/cuda/cuda_device.h"
@@ -76,7 +80,8 @@ std::vector<Bf16> random_weights(const Architecture& model) {
 // Both back ends, given the same steps. KV slots start as NaN.
 class Pair {
  public:
-  explicit Pair(const Architecture& model, std::string_view saved_tuning = "", int decode_sms = 0)
+  explicit Pair(const Architecture& model, std::string_view saved_tuning = "", int decode_sms = 0,
+                const BackendLimits& limits = kLimits)
       : tolerance_(model.fp8 ? kFp8Tolerance : kTolerance),
         weights_(random_weights(model)),
         kv_(kPages * model.kv_layout().page_elements(), kBf16Nan),
@@ -88,8 +93,8 @@ class Pair {
     device_->upload(gpu_weights, gpu_weights_.bytes(), [&](uint64_t offset, std::span<std::byte> into) {
       std::memcpy(into.data(), weights + offset, into.size());
     });
-    Lanes lanes = device_->make_lanes(model, kLimits, decode_sms);
-    cpu = make_cpu_backend(model, kLimits, 2);
+    Lanes lanes = device_->make_lanes(model, limits, decode_sms);
+    cpu = make_cpu_backend(model, limits, 2);
     tuning = lanes.warm_up({gpu_weights, reinterpret_cast<std::byte*>(gpu_kv_.data()), kPages}, 0, saved_tuning);
     gpu = std::move(lanes.main);
     prefill_lane = std::move(lanes.prefill);
@@ -230,6 +235,46 @@ TEST_F(CudaBackendTest, AgreesInFp8) {
     model.intermediate = 336;
     check_seeded_steps(Pair(model));
   }
+}
+
+// The tuner would seldom choose it for so small a model.
+TEST_F(CudaBackendTest, AgreesWithTheMediumGemmWhereverItCanRun) {
+  constexpr MediumVariant kVariant{96, 2};
+  if (!medium_supports({96, 256, Finish::kStore, 1}, kVariant)) GTEST_SKIP() << "this GPU or build has no medium GEMM";
+  for (const bool fp8 : {false, true}) {
+    Architecture model = tiny(fp8 ? 64 : 128, true, false);
+    model.hidden = 256;
+    model.intermediate = 384;
+    model.fp8 = fp8;
+    Tuning tuning = parse_tuning(Pair(model).tuning, current_tuning_key());
+    for (auto& [shape, method] : tuning.methods) {
+      if (shape.finish != Finish::kStoreFloat) method = kVariant;
+    }
+    const Pair pair(model, format_tuning(tuning));
+    EXPECT_EQ(pair.tuning, format_tuning(tuning));
+    check_seeded_steps(pair);
+  }
+}
+
+TEST_F(CudaBackendTest, AgreesOnChunksOfALongPromptBesideOtherSequences) {
+  BackendLimits limits = kLimits;
+  limits.max_context = 2000;
+  const Pair pair(tiny(128, false, false), "", 0, limits);
+  const Script script;
+  std::vector<int32_t> pages;
+  for (int sequence = 2; sequence < 10; ++sequence)
+    std::ranges::copy(script.pages(sequence), std::back_inserter(pages));
+  const SamplingParams greedy{.temperature = 0};
+  for (int step = 0; step < 25; ++step) {
+    const std::array<BatchEntry, 3> batch{
+        {{0, 9, script.tokens(9), std::nullopt, script.pages(0)},
+         {step, 1, script.tokens(1), std::nullopt, script.pages(1)},
+         {80 * step, 80, script.tokens(80 + step).last(80), std::nullopt, pages, greedy}}};
+    pair.submit(batch);
+    pair.gpu->collect();
+    pair.expect_same_logits(static_cast<int>(pair.cpu->collect().size()));
+  }
+  pair.expect_same_kv();
 }
 
 TEST_F(CudaBackendTest, ThePrefillLaneAgrees) {
