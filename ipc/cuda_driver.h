@@ -14,6 +14,8 @@ namespace stoker::cu {
 using Result = int;
 using Device = int;
 using Context = void*;
+using Module = void*;
+using Function = void*;
 using Address = uint64_t;
 using Allocation = uint64_t;
 using Uuid = std::array<unsigned char, 16>;
@@ -132,6 +134,13 @@ inline constexpr Call<Address, size_t, const Access*, size_t> set_access{"cuMemS
 inline constexpr Call<Address, Address, size_t> copy{"cuMemcpy"};
 inline constexpr Call<void*, size_t, unsigned> pin{"cuMemHostRegister_v2"};
 inline constexpr Call<void*> unpin{"cuMemHostUnregister"};
+inline constexpr Call<Address*, void*, unsigned> address_of_pinned{"cuMemHostGetDevicePointer_v2"};
+
+inline constexpr Call<Module*, const void*> load_module{"cuModuleLoadData"};
+inline constexpr Call<Function*, Module, const char*> find_function{"cuModuleGetFunction"};
+inline constexpr Call<Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
+                      void**>
+    launch{"cuLaunchKernel"};
 
 inline constexpr Call<int, int*> process_state{"cuCheckpointProcessGetState"};
 inline constexpr Call<int, LockArguments*> lock_process{"cuCheckpointProcessLock"};

@@ -85,6 +85,10 @@ void Copier::unpin(int fd) {
     process_->link.send(encode<copier_call::Request>(copier_call::Unpin{duplicate(fd)}));
 }
 
+void Copier::note_freed(uint64_t bytes) {
+  if (process_) process_->link.send(encode<copier_call::Request>(copier_call::Freed{bytes}));
+}
+
 std::shared_ptr<Copier> Copiers::of(const std::string& gpu_uuid) {
   std::shared_ptr<Copier> copier = copiers_[gpu_uuid].lock();
   if (!copier) copiers_[gpu_uuid] = copier = std::make_shared<Copier>(gpu_uuid);

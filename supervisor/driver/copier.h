@@ -32,6 +32,9 @@ class Copier {
   void pin(int fd);
   void unpin(int fd);
 
+  // See copier_call::Freed. It starts no process.
+  void note_freed(uint64_t bytes);
+
  private:
   struct Process {
     Process(Copier& owner, FdPair sockets);

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "base/background.h"
 #include "base/log.h"
@@ -20,23 +21,15 @@
 #include "ipc/cuda_context.h"
 #include "ipc/region.h"
 #include "supervisor/driver/copier_protocol.h"
+#include "supervisor/driver/gpu_mover.h"
 #include "supervisor/driver/parent.h"
 
 namespace stoker::copier_call {
 namespace {
 
 constexpr uint64_t kHostPieceBytes = 16 * kMiB;
-constexpr uint64_t kGpuPieceBytes = 64 * kMiB;  // between two, other processes get the copy engine
-
-std::vector<Span> pieces_of(const std::vector<Span>& spans, uint64_t piece_bytes) {
-  std::vector<Span> pieces;
-  for (const Span& span : spans) {
-    for (uint64_t done = 0; done < span.bytes; done += piece_bytes) {
-      pieces.push_back({span.from + done, span.to + done, std::min(piece_bytes, span.bytes - done)});
-    }
-  }
-  return pieces;
-}
+// Below this, reclaiming saves a wake less than a millisecond.
+constexpr uint64_t kLeastReclaimedBytes = 2 * kGiB;
 
 // Calls `work` on pieces of the spans, on every core: a page's first touch costs more than copying it.
 void for_pieces(const std::vector<Span>& spans, const std::function<void(const Span&)>& work) {
@@ -44,38 +37,13 @@ void for_pieces(const std::vector<Span>& spans, const std::function<void(const S
   parallel_for(pieces.size(), usable_cores(), [&](size_t index, int /*thread*/) { work(pieces[index]); });
 }
 
-int find_gpu(const std::string& uuid) {
-  cu::init(0);
-  int count = 0;
-  cu::device_count(&count);
-  for (int index = 0; index < count; ++index) {
-    cu::Device device = 0;
-    cu::Uuid found{};
-    cu::device_at(&device, index);
-    cu::device_uuid(&found, device);
-    if (cu::format_uuid(found) == uuid) return index;
-  }
-  fail("the driver no longer has {}", uuid);
-}
-
-struct OwnGpu {
-  explicit OwnGpu(const std::string& uuid) : index(find_gpu(uuid)), context(index) {
-    // It runs no kernel, and these take half of a context's memory.
-    const CurrentContext current(context);
-    for (const int limit : {cu::kStackLimit, cu::kPrintfLimit, cu::kHeapLimit}) cu::set_limit.attempt(limit, 0);
-  }
-
-  int index;
-  PrimaryContext context;
-};
-
 // Host memory that the GPU reaches at the bus's full rate.
 class PinnedMemory {
  public:
-  PinnedMemory(int fd, const OwnGpu& gpu) : gpu_(gpu), mapping_(Mapping::shared(fd, size_of(fd), true)) {}
+  PinnedMemory(int fd, const GpuMover& gpu) : gpu_(gpu), mapping_(Mapping::shared(fd, size_of(fd), true)) {}
   PinnedMemory(PinnedMemory&&) = delete;
   ~PinnedMemory() {
-    const CurrentContext current(gpu_.context);
+    const CurrentContext current(gpu_.context());
     if (pinned_) cu::unpin.attempt(mapping_.data());
   }
 
@@ -85,11 +53,13 @@ class PinnedMemory {
     return mapping_.data();
   }
 
+  bool is_pinned() const { return pinned_; }  // after data()
+
  private:
   void pin() {
     for_pieces({{.bytes = mapping_.size()}},
                [this](const Span& piece) { ::madvise(mapping_.data() + piece.to, piece.bytes, MADV_POPULATE_WRITE); });
-    const CurrentContext current(gpu_.context);
+    const CurrentContext current(gpu_.context());
     const cu::Result result = cu::pin.attempt(mapping_.data(), mapping_.size(), 0);
     pinned_ = result == cu::kSuccess;
     if (pinned_) return;
@@ -97,7 +67,7 @@ class PinnedMemory {
                 cu::describe(result));
   }
 
-  const OwnGpu& gpu_;
+  const GpuMover& gpu_;
   Mapping mapping_;
   std::once_flag pinning_;
   bool pinned_ = false;
@@ -119,6 +89,7 @@ class Server {
   [[noreturn]] void run() {
     const Overloaded handle{[this](Pin& call) { pin(std::move(call.fd)); },
                             [this](const Unpin& call) { unpin(call.fd.get()); },
+                            [this](const Freed& call) { note_freed(call.bytes); },
                             [this](Copy& call) { begin(std::make_shared<Copy>(std::move(call))); }};
     while (std::optional<Frame> frame = channel_.receive()) {
       auto request = decode<Request>(std::move(*frame));
@@ -162,6 +133,16 @@ class Server {
     if (entry) run_in_background([memory = std::move(entry.mapped())]() mutable { memory.reset(); });
   }
 
+  void note_freed(uint64_t bytes) {
+    if (!gpu_) return;
+    const Instant zeroed_at = gpu_->note_freed(bytes);
+    if (bytes < kLeastReclaimedBytes) return;
+    run_in_background([this, zeroed_at] {
+      std::this_thread::sleep_for((zeroed_at - Clock::now()) * 3 / 2);
+      gpu_->reclaim();
+    });
+  }
+
   std::shared_ptr<PinnedMemory> pinned(const RegionHandle& memory) const {
     const auto found = memory.fd && memory.device == "cpu" ? pinned_.find(id_of(memory.fd.get())) : pinned_.end();
     return found == pinned_.end() ? nullptr : found->second;
@@ -190,7 +171,7 @@ class Server {
   End open(const RegionHandle& memory, std::shared_ptr<PinnedMemory> pinned, bool writing) const {
     const bool on_host = memory.device == "cpu";
     if (!on_host && !gpu_) fail("this copier has no GPU");
-    RegionSpec spec{memory.name, on_host ? "cpu" : formatted("cuda:{}", gpu_->index), memory.bytes};
+    RegionSpec spec{memory.name, on_host ? "cpu" : formatted("cuda:{}", gpu_->index()), memory.bytes};
     spec.writable = writing && memory.writable;
     if (!memory.fd) return {.region = Region::create(spec)};
     if (!on_host) return {.region = Region::open(spec, memory)};
@@ -211,13 +192,8 @@ class Server {
     if (call.from.device == "cpu" && call.to.device == "cpu") {
       for_pieces(call.spans, [=](const Span& piece) { std::memcpy(to + piece.to, from + piece.from, piece.bytes); });
     } else {
-      const CurrentContext current(gpu_->context);
       send(Moving{call.call});
-      for (const Span& piece : pieces_of(call.spans, kGpuPieceBytes)) {
-        cu::copy(reinterpret_cast<cu::Address>(to + piece.to), reinterpret_cast<cu::Address>(from + piece.from),
-                 piece.bytes);
-      }
-      cu::synchronize();
+      gpu_->move(from, to, call.spans, source.pinned && source.pinned->is_pinned());
     }
     return call.to.fd ? UniqueFd() : target.region->commit().fd;
   }
@@ -225,7 +201,7 @@ class Server {
   Channel channel_;
   std::mutex sending_;
   std::string gpu_uuid_;
-  std::optional<OwnGpu> gpu_;  // set before any thread uses it
+  std::optional<GpuMover> gpu_;  // set before any thread uses it
 
   // Of the main thread.
   std::string why_no_gpu_;

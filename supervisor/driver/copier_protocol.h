@@ -45,6 +45,12 @@ struct Copy {
   static auto fields(auto& m) { return std::tie(m.call, m.from, m.to, m.spans); }
 };
 
+// That much of the GPU's memory is being given back to the driver.
+struct Freed {
+  uint64_t bytes = 0;
+  static auto fields(auto& m) { return std::tie(m.bytes); }
+};
+
 // A Copy to or from a GPU has made and mapped its memory, and has only bytes left to move.
 struct Moving {
   uint64_t call = 0;
@@ -58,7 +64,7 @@ struct Copied {
   static auto fields(auto& m) { return std::tie(m.call, m.error, m.created); }
 };
 
-using Request = std::variant<Pin, Unpin, Copy>;
+using Request = std::variant<Pin, Unpin, Copy, Freed>;
 using Reply = std::variant<Copied, Moving>;
 
 }  // namespace copier_call

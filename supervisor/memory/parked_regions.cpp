@@ -1,11 +1,9 @@
 #include "supervisor/memory/parked_regions.h"
 
 #include <algorithm>
-#include <list>
-#include <set>
+#include <ranges>
 
 #include "base/finally.h"
-#include "supervisor/async/job.h"
 
 namespace stoker {
 
@@ -50,66 +48,59 @@ Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Durati
   if (regions_.generation() == generation) entries_[name] = std::move(entry);
 }
 
-void ParkedRegions::evict() {
-  for (auto& [name, entry] : entries_) {
+std::vector<std::string> ParkedRegions::largest_copy_first() const {
+  const auto keys = std::views::keys(entries_);
+  std::vector<std::string> names(keys.begin(), keys.end());
+  std::ranges::sort(names, std::greater(), [this](const std::string& name) { return entries_.at(name).saved_bytes(); });
+  return names;
+}
+
+// The driver zeroes memory in the order that it was freed, so a wake finds room for its first region soonest if that
+// one went first.
+Task<> ParkedRegions::evict() {
+  const auto dropped = std::make_shared<std::vector<UniqueFd>>();
+  for (const std::string& name : largest_copy_first()) {
+    Entry& entry = entries_.at(name);
     entry.evicted = true;
     if (entry.copy) entry.copy->used = Clock::now();
-    regions_.drop_for_now(name);
+    dropped->push_back(regions_.drop_for_now(name));
   }
+  // Closing them frees the memory, which takes 60 ms for a whole H200.
+  const std::function<void()> close = [dropped] {
+    for (UniqueFd& fd : *dropped) fd = {};
+  };
+  try {
+    co_await in_thread(close);
+  } catch (const Error&) {
+    close();  // no thread could be started
+  }
+  store_.copiers().of(place_.gpu_uuid())->note_freed(evicted_bytes());
 }
 
-// The largest copy starts first, and the other regions are allocated while it runs: 100 GB of them take about 0.15 s.
+// One at a time: an allocation may have to wait for the driver to zero what a park has freed, and would hold up the
+// process's restore meanwhile. By the end of the largest copy, both are usually over.
 Task<> ParkedRegions::restore(Duration timeout, std::function<void()> on_allocated) {
-  const Return common{regions_.generation(), Clock::now(), timeout};
-  last_load_ = {};
-  std::vector<std::string> names;
-  for (const auto& [name, entry] : entries_) {
-    if (entry.evicted) names.push_back(name);
-  }
-  std::ranges::sort(names, std::greater(), [this](const std::string& name) { return entries_.at(name).saved_bytes(); });
-
-  const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());  // so that one process does all
-  std::set<std::string> allocated;
-  Condition changed;
-  std::list<Job> returns;
-  for (const std::string& name : names) {
-    returns.emplace_back(bring_back(name, common, [&allocated, &changed, name] {
-      allocated.insert(name);
-      changed.notify_all();
-    }));
-    while (!allocated.contains(name)) co_await changed.wait();
-  }
-  on_allocated();
-
-  std::optional<Error> failure;
-  for (Job& each : returns) {
-    try {
-      co_await each.join();
-    } catch (const Error& error) {
-      failure = error;
-    }
-  }
-  if (failure) throw Error(*failure);
-}
-
-Task<> ParkedRegions::bring_back(std::string name, Return common, std::function<void()> on_allocated) {
   const Finally at_the_latest(on_allocated);
-  if (regions_.generation() != common.generation) co_return;  // the entries have gone
+  const uint64_t generation = regions_.generation();
+  const Instant began = Clock::now();
   const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());
-  Entry& entry = entries_.at(name);
-  RegionHandle from{.device = "cpu"};
-  if (!entry.spans.empty()) from = entry.copy->handle();
-  RegionHandle region = duplicate(entry.region);
-  region.fd =
-      co_await copier->copy(std::move(from), duplicate(region), reversed(entry.spans), common.timeout, on_allocated);
-  if (regions_.generation() != common.generation) co_return;
+  last_load_ = {};
+  for (const std::string& name : largest_copy_first()) {
+    Entry& entry = entries_.at(name);
+    if (!entry.evicted) continue;
+    RegionHandle from{.device = "cpu"};
+    if (!entry.spans.empty()) from = entry.copy->handle();
+    RegionHandle region = duplicate(entry.region);
+    region.fd = co_await copier->copy(std::move(from), duplicate(region), reversed(entry.spans), timeout, on_allocated);
+    if (regions_.generation() != generation) co_return;  // the entries have gone
 
-  regions_.put(std::move(region));
-  entry.evicted = false;
-  last_load_ = {last_load_.bytes + entry.saved_bytes(), Clock::now() - common.began};
-  if (!entry.copy) co_return;
-  entry.copy->used = Clock::now();
-  entry.copy->disposable = entry.region.writable;
+    regions_.put(std::move(region));
+    entry.evicted = false;
+    last_load_ = {last_load_.bytes + entry.saved_bytes(), Clock::now() - began};
+    if (!entry.copy) continue;
+    entry.copy->used = Clock::now();
+    entry.copy->disposable = entry.region.writable;
+  }
 }
 
 void ParkedRegions::inherit(Entry entry) {

@@ -42,9 +42,9 @@ class ParkedRegions {
   // Copies those parts of a resident region, which nothing may be writing. It does nothing if the region has gone.
   Task<> save(std::string name, std::vector<Extent> extents, Duration timeout);
   // Drops the resident regions, all of which have been saved.
-  void evict();
-  // Brings back those that were evicted. It calls `on_allocated` once only bytes are left to move, or it has failed.
-  // After an Error it can be called again.
+  Task<> evict();
+  // Brings back those that were evicted. It calls `on_allocated`, perhaps several times, from when the first has only
+  // bytes left to move or it has failed. After an Error it can be called again.
   Task<> restore(Duration timeout, std::function<void()> on_allocated);
   // Has them pinned for the place's GPU, if that is not the one that they were saved from.
   void pin();
@@ -57,13 +57,7 @@ class ParkedRegions {
   const Load& last_load() const { return last_load_; }
 
  private:
-  struct Return {
-    uint64_t generation;
-    Instant began;
-    Duration timeout;
-  };
-
-  Task<> bring_back(std::string name, Return common, std::function<void()> on_allocated);
+  std::vector<std::string> largest_copy_first() const;
 
   ParkStore& store_;
   RegionStore& regions_;

@@ -26,9 +26,10 @@ void RegionStore::put(RegionHandle region) {
   changed_.notify_all();
 }
 
-void RegionStore::drop_for_now(const std::string& name) {
-  regions_.erase(name);
+UniqueFd RegionStore::drop_for_now(const std::string& name) {
   promised_.insert(name);
+  auto dropped = regions_.extract(name);
+  return dropped ? std::move(dropped.mapped().fd) : UniqueFd();
 }
 
 void RegionStore::clear() {

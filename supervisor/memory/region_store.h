@@ -32,8 +32,8 @@ class RegionStore {
 
   // Adds a region that the copier has made.
   void put(RegionHandle region);
-  // Lets go of a region that put() will bring back. Until then acquire() waits for it.
-  void drop_for_now(const std::string& name);
+  // Gives up the descriptor of a region that put() will bring back. Until then acquire() waits for it.
+  UniqueFd drop_for_now(const std::string& name);
   bool has_or_awaits(const std::string& name) const { return regions_.contains(name) || promised_.contains(name); }
 
   void clear();

@@ -124,7 +124,7 @@ Task<> Worker::go_to_rest(ParkCause cause) {
     throw Error(message, error.kind());
   }
   const uint64_t freed = site().resident_bytes();
-  context_.site->parked.evict();
+  co_await context_.site->parked.evict();
   co_await crew_.until_dead_are_gone();
   resting_processes_.reset();
   if (!launcher_.snapshot_id().empty()) co_await count_resting_processes();  // or else they have no place on disk
@@ -242,7 +242,8 @@ Task<> Worker::wake_up() {
     fire(WorkerEvent::kRest);
     co_return;
   }
-  // The driver serves one process at a time, so a restore that began sooner would hold up the regions' allocation.
+  // The driver serves one process at a time, so a restore that began sooner would hold up the first region's
+  // allocation.
   allocating_regions_ = static_cast<bool>(context_.gpu());
   restoring_ = Job(restore_regions());
   while (allocating_regions_) co_await changed_.wait();

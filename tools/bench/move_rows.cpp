@@ -16,7 +16,7 @@ constexpr int kStreams = 16;
 // They must outlast the migration, and are hung up on as soon as they have.
 constexpr int kMostMovedTokens = 4096;
 constexpr size_t kTokensAround = 8;
-// Memory that a park has freed counts as free before the driver can hand it out at full speed, and nothing shows when.
+// Memory that a park has freed counts as free before the driver has zeroed it, and nothing shows when it has.
 constexpr Duration kParkedFor = std::chrono::seconds(1);
 
 // What the config gives, or else just enough.
@@ -120,6 +120,7 @@ Task<> measure_wake(Lab& lab, Row& row) {
   co_await time_park(lab, server, row, "first park", idle_free_bytes);
 
   std::vector<double> rates;
+  std::vector<double> early_rates;
   for (int run = 0; run < row.runs; ++run) {
     if (subject.gpu) co_await sleep_for(kParkedFor);
     const Wake wake = co_await time_wake(lab, server, before);
@@ -128,22 +129,25 @@ Task<> measure_wake(Lab& lab, Row& row) {
       if (again.cached_tokens < std::ssize(cached->prompt) - KvLayout::kPageTokens) fail("the prefix cache was lost");
     }
     add_first_token(row, wake.first_token, wake.recovery);
+    co_await server.park(lab.long_deadline());
+    const Wake early = co_await time_wake(lab, server, before);
+    row.add("first token, straight after a park", kMilliseconds, to_ms(early.first_token));
     if (wake.recovery.region_bytes > 0) {
-      rates.push_back(wake.gb_per_s());
       row.add("regions copied back", kMegabytes, to_megabytes(wake.recovery.region_bytes));
-      row.add("regions' rate", kGigabytesPerSecond, rates.back());
+      row.add("regions' rate", kGigabytesPerSecond, rates.emplace_back(wake.gb_per_s()));
+      row.add("regions' rate, straight after a park", kGigabytesPerSecond, early_rates.emplace_back(early.gb_per_s()));
     }
     co_await time_park(lab, server, row, "later park", idle_free_bytes);
   }
-  const Wake early = co_await time_wake(lab, server, before);
-  row.add("first token, straight after a park", kMilliseconds, to_ms(early.first_token));
-  if (!rates.empty()) row.add("regions' rate, straight after a park", kGigabytesPerSecond, early.gb_per_s());
   co_await lab.end_server();
   if (!subject.gpu || rates.empty()) co_return;
 
   const CopyRates copy = co_await measure_copy_rates(lab);
   row.add("pinned copy rate", kGigabytesPerSecond, copy.pinned_gb_per_s);
   for (const double rate : rates) row.add("share of pinned copy", kShare, 100 * rate / copy.pinned_gb_per_s);
+  for (const double rate : early_rates) {
+    row.add("share of pinned copy, straight after a park", kShare, 100 * rate / copy.pinned_gb_per_s);
+  }
 }
 
 Task<> measure_swap(Lab& lab, Row& row) {
