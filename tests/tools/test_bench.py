@@ -74,8 +74,8 @@ def assert_moves_make_sense(wake, swap, migrate):
     for mb, rate, ms in zip(*columns, strict=True):
         assert weights_mb < mb < weights_mb + 1 and mb / rate < ms  # of the KV cache, only the pages in use
     assert_phases_add_up(wake)
-    (rate,), (ms,) = (samples(wake, f"{name}, straight after a park") for name in ["regions' rate", "first token"])
-    assert weights_mb / rate < ms
+    rates, times = (samples(wake, f"{name}, straight after a park") for name in ["regions' rate", "first token"])
+    assert [weights_mb / rate < ms for rate, ms in zip(rates, times, strict=True)] == [True, True]
     assert_phases_add_up(swap)
     assert len(samples(swap, "first token")) == 2 and "room" in swap["phases"]
     for device in ["cpu:1", "cpu:0"]:

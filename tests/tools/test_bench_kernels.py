@@ -25,7 +25,7 @@ def test_without_a_gpu_one_line_says_so():
 def test_an_unknown_kind_is_bad_usage():
     result = bench("prefil")
     assert result.returncode == 2
-    assert "prefill,decode,gemm" in result.stderr
+    assert "prefill,chunk,decode,gemm" in result.stderr
 
 
 @pytest.fixture(scope="module")

@@ -41,7 +41,7 @@ TEST(KeySplit, ALongContextAmongManyNewPromptsIsSplitAlone) {
 }
 
 TEST(KeySplit, RandomBatchesFitTheWorkspaceAndHaveNoEmptyPart) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat
   const auto up_to = [&](int most) { return static_cast<int>(random() % (most + 1)); };
   int splits = 0;
   for (int round = 0; round < 2000; ++round) {
