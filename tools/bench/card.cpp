@@ -19,8 +19,14 @@ Task<uint64_t> steady_free_bytes(const Lab& lab) {
   fail("the GPU's free memory keeps changing; is another program using it?");
 }
 
+Task<> wait_for_zeroing(const Lab& lab) {
+  if (lab.subject().gpu) co_await sleep_for(std::chrono::seconds(1));
+}
+
 Task<CopyRates> measure_copy_rates(Lab& lab) {
   co_await lab.end_server();
+  co_await steady_free_bytes(lab);
+  co_await wait_for_zeroing(lab);
   const std::vector<std::string> argv{own_program("stoker-bench-kernels"), "--json", "copy"};
   RunOptions options;
   options.env["CUDA_VISIBLE_DEVICES"] = lab.subject().gpu->uuid;

@@ -16,8 +16,6 @@ constexpr int kStreams = 16;
 // They must outlast the migration, and are hung up on as soon as they have.
 constexpr int kMostMovedTokens = 4096;
 constexpr size_t kTokensAround = 8;
-// Memory that a park has freed counts as free before the driver has zeroed it, and nothing shows when it has.
-constexpr Duration kParkedFor = std::chrono::seconds(1);
 
 // What the config gives, or else just enough.
 uint64_t kv_bytes_for(const Subject& subject, int sequences, int tokens) {
@@ -122,7 +120,7 @@ Task<> measure_wake(Lab& lab, Row& row) {
   std::vector<double> rates;
   std::vector<double> early_rates;
   for (int run = 0; run < row.runs; ++run) {
-    if (subject.gpu) co_await sleep_for(kParkedFor);
+    co_await wait_for_zeroing(lab);
     const Wake wake = co_await time_wake(lab, server, before);
     if (cached) {
       const Answer again = co_await complete(server.port(), *cached, lab.long_deadline());
