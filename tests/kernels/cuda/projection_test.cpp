@@ -212,11 +212,12 @@ DeviceBuffer<float2> rotations_from(int position, int rows, const std::vector<fl
   return rotations;
 }
 
-void check_rope(int rows, int head_dim, bool with_bias, bool with_norms, bool fp8 = false) {
+void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool with_norms, bool fp8) {
+  SCOPED_TRACE(inner);
   constexpr int kHeads = 3;
   constexpr int kPosition = 2000 * KvLayout::kPageTokens - 2;  // large angles, and rows on two pages
   const KvLayout layout{.layers = 2, .kv_heads = 2, .head_dim = head_dim};
-  Problem problem({(kHeads + 2 * layout.kv_heads) * head_dim, fp8 ? 1152 : 192, Finish::kRope, rows, fp8}, true);
+  Problem problem({(kHeads + 2 * layout.kv_heads) * head_dim, inner, Finish::kRope, rows, fp8}, true);
   const double tolerance = fp8 ? kFp8Error : kBf16Error;
   const Tensor bias(problem.shape.columns, 5);
   const Tensor q_norm(head_dim, 6);
@@ -256,6 +257,13 @@ void check_rope(int rows, int head_dim, bool with_bias, bool with_norms, bool fp
     problem.projection.rope.slots = real_slots.data();
     EXPECT_LT(relative_error(problem.run(method, kHeads * head_dim), queries), tolerance) << format_method(method);
     EXPECT_LT(relative_error(to_host(cache), expected_cache), tolerance) << format_method(method);
+  }
+}
+
+// Over an inner size with a ragged end, and one that the medium GEMM takes too.
+void check_rope(int rows, int head_dim, bool with_bias, bool with_norms, bool fp8 = false) {
+  for (const int inner : {fp8 ? 1040 : 136, fp8 ? 1152 : 192}) {
+    check_rope_over(inner, rows, head_dim, with_bias, with_norms, fp8);
   }
 }
 
