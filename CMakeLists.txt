@@ -13,7 +13,7 @@ include(Toolchain)
 include(Dependencies)
 include(Targets)
 
-foreach(folder base config ipc kernels worker supervisor tools packaging)
+foreach(folder base config ipc kernels worker supervisor cli tools packaging)
   add_subdirectory(${folder})
 endforeach()
 

@@ -83,7 +83,7 @@ class Desk:
         self.folder = folder
         for name, target in {"build": BUILD, "libexec": BUILD / "libexec", "tools": ROOT / "tools"}.items():
             (folder / name).symlink_to(target)
-        for name in ["docs", "config/examples"]:
+        for name in ["docs", "examples"]:
             shutil.copytree(ROOT / name, folder / name)
         (folder / "server.py").write_text(SERVER_PY)
         chat = {"model": seeded_model(), "device": "cpu:0", "kv_cache": "16MiB", "max_context": 256, "threads": 1}
@@ -172,7 +172,7 @@ def try_python(desk, text):
 def try_c(desk, text):
     head = "#include <stdlib.h>\n#include <stoker.h>\nvoid load(void*);\n"
     (desk.folder / "example.c").write_text(f"{head}void example(size_t size) {{\n{text}}}\n")
-    desk.run("cc", "-fsyntax-only", "-Wall", "-Werror", "-I", ROOT / "worker/library", "example.c")
+    desk.run("cc", "-fsyntax-only", "-Wall", "-Werror", "-I", ROOT / "worker/sdk/c", "example.c")
 
 
 def try_output(_desk, text):

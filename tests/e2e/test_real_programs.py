@@ -9,7 +9,7 @@ import tomllib
 from support.paths import BUILD, ROOT, SMOLLM
 from support.server import wait_for, write_config
 
-EXAMPLES = ROOT / "config/examples"
+EXAMPLES = ROOT / "examples"
 FRANCE = {"prompt": "The capital of France is", "max_tokens": 4}
 
 

@@ -10,7 +10,7 @@
 
 #include "kernels/common/bf16.h"
 #include "kernels/common/sampling.h"
-#include "kernels/cuda_support/runtime.h"
+#include "kernels/cuda/support/runtime.h"
 
 namespace stoker::testing {
 

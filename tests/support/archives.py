@@ -11,7 +11,7 @@ import zstandard
 
 from support.paths import ROOT, STOKER
 
-FIXTURE = ROOT / "tests/tools/snapshot_cli/format-1"
+FIXTURE = ROOT / "tests/cli/snapshot/format-1"
 OLD, NEW = "7f3a000000000001", "7f3b000000000002"
 MANIFEST, MEMORY = f"{NEW}/manifest.json", f"{NEW}/image/memory.bin"
 REGION_LIST, REGION, REGION_CHECKSUMS = (f"{NEW}/regions/{name}" for name in ("list.json", "0.bin", "checksums"))

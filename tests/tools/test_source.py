@@ -5,7 +5,7 @@ import re
 
 from support.paths import ROOT
 
-FOLDERS = ["base", "config", "ipc", "kernels", "supervisor", "tests", "tools", "worker"]
+FOLDERS = ["base", "cli", "config", "ipc", "kernels", "supervisor", "tests", "tools", "worker"]
 TYPE = re.compile(r"(?:struct|class|union|enum class|enum) (?:\[\[\w+\]\] |alignas\(\w+\) )?([\w:]+)\b(?!;| : \w+;)")
 
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "kernels/cuda_support/runtime.h"
+#include "kernels/cuda/support/runtime.h"
 
 namespace stoker {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "kernels/cuda/probes.h"
+#include "kernels/cuda/support/probes.h"
 #include "supervisor/driver/nvml.h"
 #include "tools/tune/watts.h"
 

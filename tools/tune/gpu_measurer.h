@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cuda/tuner.h"
+#include "kernels/cuda/gemm/tuner.h"
 #include "tools/tune/search.h"
-#include "worker/cuda/projections.h"
+#include "worker/backends/cuda/projections.h"
 
 namespace stoker::tune {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "kernels/cuda/lt_gemm.h"
+#include "kernels/cuda/gemm/lt_gemm.h"
 
 namespace stoker::tune {
 

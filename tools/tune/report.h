@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cuda/tuning.h"
+#include "kernels/cuda/gemm/tuning.h"
 #include "tools/tune/search.h"
 
 namespace stoker::tune {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "kernels/cuda/skinny_gemm.h"
+#include "kernels/cuda/gemm/skinny_gemm.h"
 #include "tools/tune/breeder.h"
 
 namespace stoker::tune {

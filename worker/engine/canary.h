@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "worker/backend/backend.h"
+#include "worker/backends/backend.h"
 
 namespace stoker {
 

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/units.h"
-#include "worker/backend/device.h"
+#include "worker/backends/device.h"
 #include "worker/engine/kv_size.h"
 #include "worker/engine/setup.h"
 #include "worker/model/weights.h"

@@ -11,7 +11,7 @@
 
 #include "ipc/engine_protocol.h"
 #include "worker/api/plan.h"
-#include "worker/backend/backend.h"
+#include "worker/backends/backend.h"
 #include "worker/engine/penalties.h"
 
 namespace stoker {

@@ -10,7 +10,7 @@
 #include <future>
 #include <mutex>
 
-#include "worker/backend/device.h"
+#include "worker/backends/device.h"
 #include "worker/engine/canary.h"
 #include "worker/engine/engine.h"
 #include "worker/engine/kv_size.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ipc/engine_protocol.h"
-#include "worker/backend/backend.h"
+#include "worker/backends/backend.h"
 
 namespace stoker {
 

@@ -5,7 +5,7 @@
 #include <exception>
 #include <memory>
 
-#include "worker/library/stoker.h"
+#include "worker/sdk/c/stoker.h"
 
 namespace stoker {
 
@@ -23,7 +23,7 @@ class WorkerRegion {
   stoker_region* region_;
 };
 
-// The worker library, with an Error in place of each status. worker/library/stoker.h describes the calls.
+// The worker library, with an Error in place of each status. worker/sdk/c/stoker.h describes the calls.
 class WorkerLibrary {
  public:
   WorkerLibrary();

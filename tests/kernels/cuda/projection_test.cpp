@@ -4,11 +4,11 @@
 #include <cstring>
 
 #include "kernels/cpu/quantize.h"
-#include "kernels/cuda/medium_gemm.h"
-#include "kernels/cuda/probes.h"
-#include "kernels/cuda/projector.h"
-#include "kernels/cuda/skinny_gemm.h"
-#include "kernels/cuda/tuner.h"
+#include "kernels/cuda/gemm/medium_gemm.h"
+#include "kernels/cuda/gemm/projector.h"
+#include "kernels/cuda/gemm/skinny_gemm.h"
+#include "kernels/cuda/gemm/tuner.h"
+#include "kernels/cuda/support/probes.h"
 #include "kernels/reference/layers.h"
 #include "tests/kernels/gpu_support.h"
 

@@ -1,4 +1,4 @@
-#include "kernels/cuda/sampler.h"
+#include "kernels/cuda/sampling/sampler.h"
 
 #include <gtest/gtest.h>
 

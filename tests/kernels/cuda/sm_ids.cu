@@ -1,4 +1,4 @@
-#include "kernels/cuda_support/launch.cuh"
+#include "kernels/cuda/support/launch.cuh"
 #include "tests/kernels/cuda/sm_ids.h"
 
 namespace stoker::testing {

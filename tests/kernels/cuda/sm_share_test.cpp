@@ -1,4 +1,4 @@
-#include "kernels/cuda_support/sm_share.h"
+#include "kernels/cuda/support/sm_share.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "kernels/cuda/tuning.h"
+#include "kernels/cuda/gemm/tuning.h"
 
 #include <cuda_fp8.h>
 #include <gtest/gtest.h>

@@ -8,11 +8,11 @@
 #include <random>
 
 #include "base/parallel.h"
+#include "cli/snapshot/snapshot_cli.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/folders.h"
 #include "supervisor/snapshot/saved_regions.h"
 #include "tests/supervisor/process/support.h"
-#include "tools/snapshot_cli/snapshot_cli.h"
 
 namespace stoker {
 namespace {

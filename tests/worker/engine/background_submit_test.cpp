@@ -1,4 +1,4 @@
-#include "worker/backend/background_submit.h"
+#include "worker/backends/background_submit.h"
 
 #include <gtest/gtest.h>
 

@@ -8,7 +8,7 @@
 #include "base/units.h"
 #include "tests/worker/api/byte_model.h"
 #include "tests/worker/engine/tiny_backend.h"
-#include "tools/bench_decode/token_gaps.h"
+#include "tools/bench/decode/token_gaps.h"
 #include "worker/engine/canary.h"
 #include "worker/engine/kv_size.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/mapping.h"
-#include "worker/backend/device.h"
+#include "worker/backends/device.h"
 
 namespace stoker {
 

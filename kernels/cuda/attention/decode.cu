@@ -1,0 +1,279 @@
+// Decode reads each page once, so its speed is that of memory. The pages of all sequences and KV heads form one list,
+// of which each block takes an equal run, however ragged the lengths. Within a block each warp takes 16 tokens of
+// every page through a pipeline of its own, with the heads of the group as the rows of its products.
+
+#include <vector>
+
+#include "kernels/cuda/attention/decode.h"
+#include "kernels/cuda/attention/merge.cuh"
+#include "kernels/cuda/attention/ragged.cuh"
+#include "kernels/cuda/attention/warp_mma.cuh"
+#include "kernels/cuda/support/launch.cuh"
+
+namespace stoker::attention {
+namespace {
+
+constexpr int kWarpTokens = 16;
+constexpr int kWarps = kPageTokens / kWarpTokens;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kBlocksPerSm = 2;
+template <int kHeadDim>
+constexpr int kStages = 384 / kHeadDim;  // 96 KiB in flight for each block
+constexpr int kMinRunPages = 2;          // shorter runs cost more to merge than they save
+constexpr int kMergeBatch = 16;
+static_assert(kMaxGroup <= kWarpRows);
+
+// One warp's share of a page. Once the last page of a head has been used, the warp's result takes its place.
+template <int kHeadDim>
+union WarpStage {
+  struct {
+    SwizzledRows<kHeadDim, kWarpTokens> keys;
+    SwizzledRows<kHeadDim, kWarpTokens> values;
+  } page;
+  float output[kWarpRows][kHeadDim];
+
+  __device__ __forceinline__ float* output_at(int row, int column) { return &output[row][column ^ (row % 4 * 8)]; }
+};
+
+template <int kHeadDim>
+struct Shared {
+  WarpStage<kHeadDim> stages[kStages<kHeadDim>][kWarps];
+  float log_sums[kWarps][kWarpRows];
+};
+
+// A padding row has one page with no tokens, so that some block writes its output.
+__device__ __forceinline__ int pages_for(int length) { return max(blocks_for(length, kPageTokens), 1); }
+
+// A position in the list of pages, which is ordered by sequence, KV head and page.
+struct Cursor {
+  int sequence;
+  int length;
+  int kv_head;
+  int page;
+
+  __device__ __forceinline__ bool at_last_page() const { return (page + 1) * kPageTokens >= length; }
+
+  // How many of the tokens from this warp's first on belong to the sequence.
+  __device__ __forceinline__ int tokens_left(int warp) const {
+    return length - page * kPageTokens - warp * kWarpTokens;
+  }
+
+  // There must be a next page.
+  __device__ __forceinline__ void advance(const Params& params) {
+    page = at_last_page() ? 0 : page + 1;
+    if (page > 0 || ++kv_head < params.cache.layout.kv_heads) return;
+    kv_head = 0;
+    length = __ldg(params.batch.kv_lengths + ++sequence);
+  }
+};
+
+// A block's part of the list.
+struct Run {
+  int stride;  // from one block's first page to the next's
+  int pages;   // none if 0 or less
+  Cursor start;
+
+  // `cursor` is at the run's page `index`.
+  __device__ __forceinline__ Split split_at(const Cursor& cursor, int index) const {
+    const int first_page = blockIdx.x * stride + index - cursor.page;
+    const int first_block = first_page / stride;
+    return {first_block, (first_page + pages_for(cursor.length) - 1) / stride - first_block + 1};
+  }
+};
+
+__device__ __forceinline__ Run find_run(const Params& params) {
+  const auto length_of = [&](int sequence) { return __ldg(params.batch.kv_lengths + sequence); };
+  const auto size_of = [&](int sequence) { return pages_for(length_of(sequence)) * params.cache.layout.kv_heads; };
+  const int total = total_size(params.batch.sequences, size_of);
+  const int stride = max(blocks_for(total, gridDim.x), kMinRunPages);
+  const int first = blockIdx.x * stride;
+  if (first >= total) return {};
+
+  const auto [sequence, offset] = locate(first, params.batch.sequences, size_of);
+  const int length = length_of(sequence);
+  const int pages = pages_for(length);
+  return {stride, min(stride, total - first), {sequence, length, offset / pages, offset % pages}};
+}
+
+// Copies a warp's share of each page of a run, in order.
+template <int kHeadDim>
+class PageLoader {
+ public:
+  __device__ __forceinline__ PageLoader(const Params& params, const Run& run, int warp)
+      : params_(params), cursor_(run.start), pages_left_(run.pages), warp_(warp) {
+    look_up_page();
+  }
+
+  // Whether the next page holds the token that the kernel ahead of this one may still be writing.
+  __device__ __forceinline__ bool next_is_fresh() const { return pages_left_ > 0 && cursor_.at_last_page(); }
+
+  // Commits one group of copies, also after the last page.
+  __device__ __forceinline__ void start_next(WarpStage<kHeadDim>& stage) {
+    if (pages_left_ > 0) {
+      const KvLayout& layout = params_.cache.layout;
+      const Bf16* keys =
+          params_.cache.base + layout.keys(page_, params_.layer, cursor_.kv_head) + warp_ * kWarpTokens * kHeadDim;
+      const int valid = cursor_.tokens_left(warp_);
+      start_copy_rows<kWarpThreads>(stage.page.keys, keys, valid);
+      start_copy_rows<kWarpThreads>(stage.page.values, keys + layout.values(0, 0, 0), valid);
+      if (--pages_left_ > 0) {
+        cursor_.advance(params_);
+        look_up_page();
+      }
+    }
+    commit_copies();
+  }
+
+ private:
+  // Done a page early, to hide the latency.
+  __device__ __forceinline__ void look_up_page() {
+    page_ = cursor_.length > 0 ? __ldg(pages_of(params_, cursor_.sequence) + cursor_.page) : 0;
+  }
+
+  const Params& params_;
+  Cursor cursor_;
+  int pages_left_;
+  int warp_;
+  int page_ = 0;
+};
+
+template <int kHeadDim>
+__device__ __forceinline__ void load_queries(Operands<kHeadDim>& queries, const Params& params, const Cursor& cursor) {
+  const Bf16* first = params.batch.queries + int64_t{cursor.sequence} * params.batch.query_stride +
+                      cursor.kv_head * params.group * kHeadDim + thread_column();
+#pragma unroll
+  for (int i = 0; i < kHeadDim / 4; ++i) {
+    const int row = thread_row(i % 2);
+    const auto* pair = reinterpret_cast<const uint32_t*>(first + row * kHeadDim + i / 2 * 8);
+    queries.steps[i / 4].pairs[i % 4] = row < params.group ? __ldcg(pair) : 0;
+  }
+}
+
+// Leaves a warp's result where the rest of the block can read it.
+template <int kHeadDim>
+__device__ __forceinline__ void share_result(Accumulator<kHeadDim>& output, const OnlineSoftmax<kHeadDim>& softmax,
+                                             int group, WarpStage<kHeadDim>& stage, float (&log_sums)[kWarpRows]) {
+  softmax.normalize(output);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float log_sum = softmax.log_sum(half);
+    if (thread_column() == 0) log_sums[thread_row(half)] = log_sum;
+  }
+#pragma unroll
+  for (int i = 0; i < output.kCount; i += 2) {
+    const int row = thread_row(output.half_of(i));
+    auto* to = reinterpret_cast<float2*>(stage.output_at(row, thread_column() + output.column_of(i)));
+    if (row < group) *to = {output.values[i], output.values[i + 1]};
+  }
+  __syncthreads();
+}
+
+// Merges the warps' results for a head. If other blocks have parts of it, the last to finish merges those too.
+template <int kHeadDim>
+__device__ __forceinline__ void finish_head(const Params& params, const SplitWorkspace& workspace, const Cursor& head,
+                                            const Split& split, Shared<kHeadDim>& shared, int stage) {
+  constexpr int kRowItems = kHeadDim / 4;
+  const int items = params.group * kRowItems;
+  auto* result = reinterpret_cast<uint2*>(params.batch.output) +
+                 (int64_t{head.sequence} * params.cache.layout.kv_heads + head.kv_head) * items;
+  const auto store = [&](int item, const float4& value) {
+    result[item] = {pack_bf16(value.x, value.y), pack_bf16(value.z, value.w)};
+  };
+
+  const int own_slot = workspace.slot(split, blockIdx.x - split.first_block);
+  for (int item = threadIdx.x; item < items; item += kThreads) {
+    const int row = item / kRowItems;
+    const Partial merged = merge_partials<kWarps>(kWarps, [&](int warp) {
+      const float* from = shared.stages[stage][warp].output_at(row, item % kRowItems * 4);
+      return Partial{*reinterpret_cast<const float4*>(from), shared.log_sums[warp][row]};
+    });
+    if (split.blocks == 1) {
+      store(item, merged.output);
+    } else {
+      workspace.outputs[own_slot * items + item] = merged.output;
+      if (item % kRowItems == 0) workspace.log_sums[own_slot * params.group + row] = merged.log_sum;
+    }
+  }
+  // Either way the block passes a barrier before the stage is used again.
+  if (split.blocks == 1) return __syncthreads();
+  if (!workspace.arrives_last(split)) return;
+
+  for (int item = threadIdx.x; item < items; item += kThreads) {
+    const Partial merged = merge_partials<kMergeBatch>(split.blocks, [&](int member) {
+      const int slot = workspace.slot(split, member);
+      return Partial{__ldcg(workspace.outputs + slot * items + item),
+                     __ldcg(workspace.log_sums + slot * params.group + item / kRowItems)};
+    });
+    store(item, merged.output);
+  }
+}
+
+template <int kHeadDim>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __grid_constant__ Params params,
+                                                                        const SplitWorkspace workspace) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<kHeadDim>*>(memory);
+
+  const Run run = find_run(params);
+  // Block 0 always has pages and waits, so the kernel still ends after those before it.
+  if (run.pages == 0) return;
+
+  const int warp = warp_index();
+  PageLoader<kHeadDim> loader(params, run, warp);
+#pragma unroll 1
+  for (auto& stage : shared.stages) {
+    if (loader.next_is_fresh()) cuda::wait_for_earlier_kernels();
+    loader.start_next(stage[warp]);
+  }
+  cuda::wait_for_earlier_kernels();
+  cuda::let_next_kernel_start();  // any sooner, and its blocks would fill the SMs with requests ahead of ours
+
+  Cursor cursor = run.start;
+  Operands<kHeadDim> queries;
+  load_queries(queries, params, cursor);
+  Accumulator<kHeadDim> output[1] = {};
+  OnlineSoftmax<kHeadDim> softmax[1];
+  for (int index = 0; index < run.pages; ++index) {
+    WarpStage<kHeadDim>& stage = shared.stages[index % kStages<kHeadDim>][warp];
+    wait_for_copies<kStages<kHeadDim> - 1>();
+    __syncwarp();
+    Accumulator<kWarpTokens> scores[1] = {};
+    add_scores(scores, [&](int, int step) { return queries.steps[step]; }, stage.page.keys);
+    scores[0].mask_after({cursor.tokens_left(warp) - 1, cursor.tokens_left(warp) - 1});
+    add_values(output, softmax, scores, stage.page.values);
+    __syncwarp();
+
+    const Cursor used = cursor;
+    const bool more = index + 1 < run.pages;
+    if (more) cursor.advance(params);
+    if (used.at_last_page() || !more) {
+      if (more) load_queries(queries, params, cursor);
+      share_result(output[0], softmax[0], params.group, stage, shared.log_sums[warp]);
+      finish_head(params, workspace, used, run.split_at(used, index), shared, index % kStages<kHeadDim>);
+      output[0] = {};
+      softmax[0] = {};
+    }
+    loader.start_next(stage);
+  }
+}
+
+template <int kHeadDim>
+void launch_blocks(int blocks, const Params& params, const SplitWorkspace& workspace, cudaStream_t stream) {
+  const cuda::LaunchShape shape{.grid = blocks, .block = kThreads, .shared_bytes = sizeof(Shared<kHeadDim>)};
+  cuda::launch(decode_kernel<kHeadDim>, shape, stream, params, workspace);
+}
+
+}  // namespace
+
+Decode::Decode(int group, int head_dim)
+    : blocks_(kBlocksPerSm * cuda::current_gpu().sm_count),
+      outputs_(SplitWorkspace::kSlotsPerBlock * blocks_ * group * head_dim),
+      log_sums_(SplitWorkspace::kSlotsPerBlock * blocks_ * group),
+      arrivals_(cuda::to_device(std::vector<unsigned>(blocks_))) {}
+
+void Decode::launch(const Params& params, cudaStream_t stream) const {
+  const SplitWorkspace workspace{reinterpret_cast<float4*>(outputs_.data()), log_sums_.data(), arrivals_.data()};
+  (params.cache.layout.head_dim == 64 ? launch_blocks<64> : launch_blocks<128>)(blocks_, params, workspace, stream);
+}
+
+}  // namespace stoker::attention

@@ -1,0 +1,5 @@
+if(NOT STOKER_CUDA)
+  return()
+endif()
+
+stoker_library(stoker_cuda_elementwise SOURCES elementwise.cu PUBLIC stoker_cuda_support)

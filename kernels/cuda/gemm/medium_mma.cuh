@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <tuple>
+#include <utility>
+
+#include "kernels/cuda/gemm/medium_job.h"
+
+namespace stoker::cuda::medium {
+
+namespace gmma = cute::SM90::GMMA;
+
+inline constexpr int kSlices = 4;  // of a step; an instruction multiplies one
+inline constexpr int kSliceBytes = kStepBytes / kSlices;
+
+// A warp's 16 rows of the input, for one step.
+struct Fragments {
+  uint4 slices[kSlices];
+};
+
+// A warpgroup's 64 rows of products, of which each thread holds two: lane / 4 of its warp's 16, and the eighth after.
+template <int kUnits, bool kFp8>
+class Sums {
+ public:
+  static constexpr int kOctets = kUnits * kUnitColumns / 8;
+
+  __device__ __forceinline__ Sums() { pin_values(); }
+
+  // Begins to add `input` times the weights at that address in shared memory. Neither may change until it has ended.
+  __device__ __forceinline__ void start(Fragments& input, uint32_t weights) {
+    pin(input);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) start_units<0>(input.slices[slice], weights + slice * kSliceBytes);
+    cute::warpgroup_commit_batch();
+  }
+
+  // Waits for all products but the last. `input` is that of the one before it.
+  __device__ __forceinline__ void wait_for_previous(Fragments& input) {
+    cute::warpgroup_wait<1>();
+    pin(input);
+  }
+
+  __device__ __forceinline__ void finish() {
+    cute::warpgroup_wait<0>();
+    pin_values();
+  }
+
+  // Of the thread's first or second row, the columns 2 * (lane % 4) and the next, among the eight of `octet`.
+  __device__ __forceinline__ float2 at(int row, int octet) const {
+    return {values_[4 * octet + 2 * row], values_[4 * octet + 2 * row + 1]};
+  }
+
+ private:
+  static constexpr int kUnitValues = kUnitColumns / 2;
+  static constexpr auto kK = gmma::Major::K;
+  // For 1 to 4 units.
+  using Atoms = std::conditional_t<
+      kFp8,
+      std::tuple<gmma::MMA_64x32x32_F32E4M3E4M3_RS_TN<>, gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>,
+                 gmma::MMA_64x96x32_F32E4M3E4M3_RS_TN<>, gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<>>,
+      std::tuple<gmma::MMA_64x32x16_F32BF16BF16_RS<kK, kK>, gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kK>,
+                 gmma::MMA_64x96x16_F32BF16BF16_RS<kK, kK>, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kK>>>;
+
+  // Its offsets count 16 bytes.
+  static __device__ __forceinline__ uint64_t descriptor(uint32_t address) {
+    cute::GmmaDescriptor layout;
+    layout.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
+    layout.bitfield.stride_byte_offset_ = 8 * kStepBytes / 16;
+    layout.reg32_[0] += address / 16;
+    return layout;
+  }
+
+  // More than four units take two instructions of about equal width, as a narrow one is slow.
+  template <int kFirst>
+  __device__ __forceinline__ void start_units(const uint4& input, uint32_t weights) {
+    constexpr int kCount = kFirst == 0 && kUnits > 4 ? kUnits / 2 : kUnits - kFirst;
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      std::tuple_element_t<kCount - 1, Atoms>::fma(input.x, input.y, input.z, input.w,
+                                                   descriptor(weights + kFirst * kUnitBytes),
+                                                   values_[kFirst * kUnitValues + kIndex]...);
+    }(std::make_index_sequence<kCount * kUnitValues>());
+    if constexpr (kFirst + kCount < kUnits) start_units<kFirst + kCount>(input, weights);
+  }
+
+  // Keeps the compiler from moving uses of the registers across the start or the end of a batch.
+  static __device__ __forceinline__ void pin(Fragments& input) {
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) {
+      uint4& slice = input.slices[i];
+      asm volatile("" : "+r"(slice.x), "+r"(slice.y), "+r"(slice.z), "+r"(slice.w));
+    }
+  }
+
+  __device__ __forceinline__ void pin_values() {
+#pragma unroll
+    for (int i = 0; i < kUnits * kUnitValues; ++i) cute::warpgroup_fence_operand(values_[i]);
+  }
+
+  float values_[kUnits * kUnitValues] = {};
+};
+
+}  // namespace stoker::cuda::medium

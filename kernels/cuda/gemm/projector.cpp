@@ -1,0 +1,101 @@
+#include "kernels/cuda/gemm/projector.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+#include "kernels/cuda/gemm/medium_gemm.h"
+#include "kernels/cuda/gemm/skinny_gemm.h"
+
+namespace stoker::cuda {
+namespace {
+
+template <typename Variant>
+void run_fused(void (*gemm)(const Projection&, Variant, cudaStream_t), const Projection& projection, Variant variant,
+               cudaStream_t stream) {
+  if (projection.shape.finish != Finish::kRope || projection.rope.q_norm.weights == nullptr) {
+    gemm(projection, variant, stream);
+    return;
+  }
+  // A head's norm needs the whole head, which several blocks compute.
+  Projection product = projection;
+  product.shape = gemm_of(projection.shape);
+  gemm(product, variant, stream);
+  rope_and_store(static_cast<Bf16*>(projection.output), projection.shape.rows, projection.rope, stream);
+}
+
+}  // namespace
+
+std::vector<Method> Projector::candidates(const ProjectionShape& shape) const {
+  const std::vector<SkinnyVariant> variants = skinny_variants(shape);
+  std::vector<Method> methods(variants.begin(), variants.end());
+  for (const MediumVariant variant : medium_variants(shape)) methods.emplace_back(variant);
+  for (const LtAlgorithm& algorithm : library_.suggest(gemm_of(shape))) {
+    if (supports(shape, algorithm)) methods.emplace_back(algorithm);
+  }
+  return methods;
+}
+
+bool Projector::supports(const ProjectionShape& shape, const Method& method) const {
+  if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
+    return std::ranges::count(skinny_variants(shape), *variant) > 0;
+  }
+  if (const auto* variant = std::get_if<MediumVariant>(&method)) return medium_supports(shape, *variant);
+  return library_.supports(gemm_of(shape), std::get<LtAlgorithm>(method));
+}
+
+void Projector::run(const Projection& projection, const Method& method, cudaStream_t stream) const {
+  if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
+    run_fused(skinny_gemm, skinny_prepares_input(projection) ? projection : quantized(projection, stream), *variant,
+              stream);
+  } else if (const auto* medium = std::get_if<MediumVariant>(&method)) {
+    run_fused(medium_gemm, quantized(projection, stream), *medium, stream);
+  } else {
+    run_library(quantized(projection, stream), std::get<LtAlgorithm>(method), stream);
+  }
+}
+
+Projection Projector::bare_product(const Projection& projection) const {
+  return {.shape = gemm_of(projection.shape),
+          .input = projection.input,
+          .weights = projection.weights,
+          .output = projection.shape.finish == Finish::kSwiGlu ? scratch_.gate_up : projection.output,
+          .fp8_weights = projection.fp8_weights,
+          .fp8_input = projection.fp8_input};
+}
+
+Projection Projector::quantized(const Projection& projection, cudaStream_t stream) const {
+  if (!projection.shape.fp8) return projection;
+  quantize({projection.input, projection.shape.rows, projection.shape.inner, projection.norm, projection.gated,
+            scratch_.quantized},
+           stream);
+  Projection rest = projection;
+  rest.norm = {};
+  rest.fp8_input = {scratch_.quantized.values, scratch_.quantized.scales};
+  return rest;
+}
+
+void Projector::run_library(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const {
+  const auto [columns, inner, finish, rows, fp8, sms] = projection.shape;
+  Projection product = bare_product(projection);
+  if (projection.norm.weights != nullptr) {
+    rms_norm(projection.input, rows, inner, projection.norm, scratch_.normed, stream);
+    product.input = scratch_.normed;
+  }
+  // The library's FP8 kernels are held to alignments that its check is not known to test.
+  if (fp8) product.shape.rows = std::min<int>(round_up(rows, 16), row_bucket(rows));
+  if (!library_.supports(product.shape, algorithm)) product.shape.rows = row_bucket(rows);
+  auto* output = static_cast<Bf16*>(projection.output);
+  const bool adds_afterwards = finish == Finish::kAdd && scales_afterwards(projection.shape);
+  if (adds_afterwards) product.output = scratch_.normed;
+  library_.multiply(product, algorithm, stream);
+
+  if (scales_afterwards(projection.shape)) {
+    apply_scales({static_cast<Bf16*>(product.output), rows, columns, projection.fp8_input.scales,
+                  projection.fp8_weights.scales, adds_afterwards ? output : nullptr},
+                 stream);
+  }
+  if (finish == Finish::kSwiGlu) apply_swiglu(scratch_.gate_up, rows, columns / 2, output, stream);
+  if (finish == Finish::kRope) rope_and_store(output, rows, projection.rope, stream);
+}
+
+}  // namespace stoker::cuda

@@ -1,0 +1,122 @@
+#include "kernels/cuda/gemm/tuner.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <limits>
+#include <optional>
+
+#include "base/error.h"
+#include "kernels/cuda/support/probes.h"
+#include "kernels/cuda/support/sm_share.h"
+#include "kernels/cuda/support/timing.h"
+
+namespace stoker::cuda {
+namespace {
+
+constexpr int kTimedRuns = 3;
+// Short products are timed several at a time, since overlap with their neighbours is part of their speed.
+constexpr int kMaxChain = 8;
+constexpr int kRowsInChain = 2048;
+constexpr double kUnbeaten = std::numeric_limits<double>::infinity();
+constexpr double kLeastUs = 0.5;  // what the timer resolves
+
+// The runtime tells only which CUDA version the driver supports. Its own version ends the name of its library.
+std::string driver_version() {
+  Dl_info library{};
+  if (dladdr(driver_function("cuInit"), &library) == 0) return "unknown";
+  std::error_code ignored;
+  const std::string name = std::filesystem::canonical(library.dli_fname, ignored).filename();
+  return name.substr(std::min(name.find_first_of("0123456789"), name.size()));
+}
+
+}  // namespace
+
+TuningKey current_tuning_key() {
+  const SmShare* share = SmShare::current();
+  const size_t library = LtGemm::library_version();
+  return {
+      .gpu = formatted("{}, {} SMs", current_gpu().name, share != nullptr ? share->all_sms() : current_gpu().sm_count),
+      .driver = driver_version(),
+      .cuda = formatted("{}.{}, cuBLASLt {}.{}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, library / 10000,
+                        library / 100 % 100, library % 100),
+      .kernels = STOKER_KERNEL_BUILD};
+}
+
+Tuner::Tuner(const Projector& projector, cudaStream_t stream)
+    : projector_(projector), stream_(stream), cache_filler_(2 * current_gpu().l2_bytes) {}
+
+Method Tuner::fastest(std::span<const Projection> samples, std::span<const Method> candidates) {
+  const std::span<const Projection> chain = prepare(samples);
+  std::optional<Method> best;
+  double best_us = kUnbeaten;
+  for (const Method& method : candidates) {
+    const std::optional<double> us = time_if_better(chain, method, best_us);
+    if (!us) continue;
+    best = method;
+    best_us = *us;
+  }
+  if (!best) {
+    fail("cannot multiply {} rows by {}: none of {} methods gives the right result{}", chain.front().shape.rows,
+         shape_name(chain.front().shape), candidates.size(), last_refusal_.empty() ? "" : "; " + last_refusal_);
+  }
+  return *best;
+}
+
+std::optional<double> Tuner::time_if_right_us(std::span<const Projection> samples, const Method& method) {
+  const std::span<const Projection> chain = prepare(samples);
+  if (!eviction_us_) eviction_us_ = time_us({}, method);
+  const std::optional<double> us = time_if_better(chain, method, kUnbeaten);
+  if (!us) return std::nullopt;
+  return std::max(*us - *eviction_us_, kLeastUs) / static_cast<double>(chain.size());
+}
+
+// Fills the input, and returns the samples to time together.
+std::span<const Projection> Tuner::prepare(std::span<const Projection> samples) {
+  const Projection& first = samples.front();
+  const size_t width = static_cast<size_t>(first.shape.inner) * (first.gated ? 2 : 1);
+  fill_random(const_cast<Bf16*>(first.input), first.shape.rows * width, 1, stream_);
+  last_refusal_.clear();
+  return samples.first(std::min<size_t>(std::clamp(kRowsInChain / first.shape.rows, 1, kMaxChain), samples.size()));
+}
+
+std::optional<double> Tuner::time_if_better(std::span<const Projection> chain, const Method& method, double best_us) {
+  try {
+    const double us = time_us(chain, method);
+    if (us < best_us && is_right(chain.front(), method)) return us;
+  } catch (const Error& error) {
+    // An algorithm can pass the library's check and yet not launch, as when its clusters do not fit the SMs.
+    last_refusal_ = formatted("with {}, {}", format_method(method), error.what());
+    if (cudaStreamSynchronize(stream_) != cudaSuccess) {
+      fail("cannot multiply {} rows by {}: {}", chain.front().shape.rows, shape_name(chain.front().shape),
+           last_refusal_);
+    }
+    cudaGetLastError();
+  }
+  return std::nullopt;
+}
+
+bool Tuner::is_right(const Projection& sample, const Method& method) {
+  const Projection product = projector_.bare_product(sample);
+  const size_t halves = product.shape.finish == Finish::kStoreFloat ? 2 : 1;
+  fill_random(static_cast<Bf16*>(product.output), halves * product.shape.rows * output_stride(product.shape), 1,
+              stream_);
+  check(cudaMemsetAsync(wrong_.data(), 0, wrong_.bytes(), stream_), "clear GPU memory");
+  projector_.run(product, method, stream_);
+  spot_check(projector_.quantized(product, stream_), wrong_.data(), stream_);
+  bool wrong = true;
+  copy_and_wait(&wrong, wrong_.data(), sizeof wrong);
+  return !wrong;
+}
+
+double Tuner::time_us(std::span<const Projection> samples, const Method& method) {
+  // A graph keeps the cost of launching out of the times. The eviction adds the same to each.
+  const Graph graph(stream_, [&] {
+    evict_cache({cache_filler_.data(), cache_filler_.size()}, stream_);
+    for (const Projection& sample : samples) projector_.run(sample, method, stream_);
+  });
+  return time_on_gpu(stream_, kTimedRuns, [&] { graph.launch(stream_); }).median_us;
+}
+
+}  // namespace stoker::cuda

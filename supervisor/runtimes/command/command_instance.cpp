@@ -1,0 +1,261 @@
+#include "supervisor/runtimes/command/command_instance.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/finally.h"
+#include "base/hash.h"
+#include "base/host_memory.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "supervisor/driver/hazards.h"
+#include "supervisor/http/socket.h"
+#include "supervisor/instance/process_state.h"
+#include "supervisor/process/run_program.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kFailedProbesToKill = 3;
+
+bool may_be_checkpointed(const WorkerConfig& config) {
+  return config.recovery.empty() || std::ranges::count(config.recovery, Route::kSnapshot) > 0 || config.parked > 0;
+}
+
+bool succeeded(const HttpResponse& response) { return response.status >= 200 && response.status < 300; }
+
+}  // namespace
+
+CommandInstance::CommandInstance(WorkerContext& context, Role initial_role, CommandRuntime& runtime, Port own_port)
+    : Instance(context, initial_role, context.site),
+      runtime_(runtime),
+      port_(std::move(own_port)),
+      upstream_(port_.number()) {}
+
+std::map<std::string, std::string> CommandInstance::environment() const {
+  std::map<std::string, std::string> env =
+      default_environment(port_.number(), context().gpu() && may_be_checkpointed(context().config));
+  if (context().wanted_device().starts_with("cpu") || !command().devices.empty() ||
+      context().host.driver.known_gpus().size() > 1) {
+    env[kVisibleDevices] = join(runtime_.gpus_to_show(), ",");
+  }
+  for (const auto& [name, value] : command().env) env[name] = port_.substitute(value);
+  return env;
+}
+
+std::vector<std::string> CommandInstance::visible_gpus() const {
+  return command().env.contains(kVisibleDevices) ? std::vector<std::string>() : runtime_.gpus_to_show();
+}
+
+// What is free, plus what the regions hold: its fall over a start is what the instance itself took.
+Task<int64_t> CommandInstance::unclaimed_gpu_bytes() {
+  auto bytes = static_cast<int64_t>(co_await runtime_.free_gpu_bytes());
+  for (const RegionStore* store : {&context().site->regions, &context().host.shared_regions}) {
+    for (const auto& [name, region] : store->regions()) {
+      if (region.device != "cpu") bytes += static_cast<int64_t>(region.bytes);
+    }
+  }
+  co_return bytes;
+}
+
+Task<> CommandInstance::before_start() {
+  co_await runtime_.require_room();
+  if (runtime_.gpu_bytes_ != 0) co_return;
+  others_at_start_ = bytes_of_others();
+  unclaimed_at_start_ = co_await unclaimed_gpu_bytes();
+}
+
+std::optional<uint64_t> CommandInstance::bytes_of_others() const {
+  const auto is_changing = [this](const auto& other) {
+    return other.get() != this && !other->gone() && !other->in_place;
+  };
+  if (std::ranges::any_of(runtime_.crew_.all(), is_changing)) return std::nullopt;
+  return context().host.rooms.bytes_beside(site());
+}
+
+// The fall in free memory is exact unless other workers came or went meanwhile. The driver's figure for the processes
+// may count the regions that they created, and is missing in some containers. 0 if neither will do.
+Task<uint64_t> CommandInstance::measure_gpu_bytes() {
+  const int64_t unclaimed = co_await unclaimed_gpu_bytes();
+  if (others_at_start_ && others_at_start_ == bytes_of_others())
+    co_return std::max<int64_t>(unclaimed_at_start_ - unclaimed, 0);
+  const uint64_t bytes = co_await context().host.driver.process_bytes(site().place.gpu_uuid(), pids());
+  co_return bytes > site().resident_bytes() ? bytes - site().resident_bytes() : bytes;
+}
+
+Launch CommandInstance::prepare_launch() {
+  Launch launch{.env = environment(), .cwd = command().cwd};
+  launch.readable = runtime_.files();
+  for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
+  if (command().ready.kind == Readiness::Kind::kNotify) {
+    notify_name_ = formatted("stoker-notify-{:016x}", random_u64());
+    notify_socket_ = bind_abstract(notify_name_);
+    launch.env["NOTIFY_SOCKET"] = "@" + notify_name_;
+  }
+  return launch;
+}
+
+void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool /*restored*/) { begin_probing(); }
+
+void CommandInstance::begin_probing() {
+  if (!command().liveness.empty()) liveness_ = Job(probe_liveness());
+}
+
+void CommandInstance::on_line(const std::string& line) {
+  if (command().ready.kind != Readiness::Kind::kLog || line.find(command().ready.text) == std::string::npos) return;
+  logged_ready_ = true;
+  changed().notify_all();
+}
+
+Task<> CommandInstance::until_warm() {
+  if (notify_socket_) co_await until_notified();
+  while (command().ready.kind == Readiness::Kind::kLog && !logged_ready_) co_await changed().wait();
+  co_await until_answering();
+  while (uses_library() && !said_warm()) co_await changed().wait();
+  for (const HttpRequest& request : command().warmup) co_await call(request, "the warm-up request");
+  if (runtime_.gpu_bytes_ == 0 && site().place.gpu) runtime_.gpu_bytes_ = co_await measure_gpu_bytes();
+}
+
+Task<> CommandInstance::until_notified() {
+  std::array<char, 4096> datagram{};
+  while (true) {
+    co_await readable(notify_socket_.get());
+    const ssize_t got = ::recv(notify_socket_.get(), datagram.data(), datagram.size(), MSG_DONTWAIT);
+    const auto lines = split({datagram.data(), static_cast<size_t>(std::max<ssize_t>(got, 0))}, '\n');
+    if (std::ranges::find(lines, "READY=1") != lines.end()) break;
+  }
+  notify_socket_.reset();
+}
+
+// Looks often at first, because a restored program answers at once, and later seldom enough to cost nothing.
+Task<> CommandInstance::until_answering() {
+  const Readiness& ready = command().ready;
+  if (ready.kind != Readiness::Kind::kTcp && ready.kind != Readiness::Kind::kHttp) co_return;
+  const HttpRequest probe{.path = ready.text};
+  const Instant began = Clock::now();
+  while (true) {
+    try {
+      const Instant deadline = after(context().config.stall_timeout);
+      if (ready.kind == Readiness::Kind::kTcp) {
+        co_await connect_to_port(port(), deadline);
+        co_return;
+      }
+      const HttpResponse response = co_await send_request(port(), probe, deadline);
+      if (succeeded(response)) co_return;
+      set_holdup(formatted("GET {} answers {}", ready.text, response.status));
+    } catch (const Error& error) {
+      set_holdup(formatted("{}; it must listen on ${{PORT}}", error.what()));
+    }
+    co_await sleep_for(std::clamp<Duration>((Clock::now() - began) / 50, std::chrono::milliseconds(2),
+                                            std::chrono::milliseconds(100)));
+  }
+}
+
+Task<HttpResponse> CommandInstance::call(HttpRequest request, std::string purpose) {
+  HttpResponse response = co_await send_request(port(), request, kNever);
+  if (!succeeded(response)) {
+    fail("{} {} {} got the status {}: {:.200}", purpose, request.method, request.path, response.status, response.body);
+  }
+  co_return response;
+}
+
+Task<> CommandInstance::run_hooks(const std::vector<Hook>& hooks, std::string key) {
+  for (const Hook& hook : hooks) {
+    if (const auto* request = std::get_if<HttpRequest>(&hook)) {
+      co_await call(*request, formatted("the {} request", key));
+      continue;
+    }
+    Argv argv = std::get<Argv>(hook);
+    for (std::string& argument : argv) argument = port_.substitute(argument);
+    RunOptions options{.env = environment(), .cwd = command().cwd};
+    options.user = context().config.user;
+    options.env["STOKER_PID"] = std::to_string(pid());
+    const ProgramResult result = co_await run_program(argv, kNever, options);
+    if (!result.status.ok())
+      fail("the {} hook {} {}: {:.200}", key, argv[0], result.status.describe(), trim(result.errors));
+  }
+}
+
+Task<std::string> CommandInstance::canary() {
+  if (!command().canary) co_return "";
+  const CanaryConfig& canary = *command().canary;
+  const HttpResponse response = co_await call(canary.request, "the canary");
+  if (canary.pointer.empty()) co_return response.body;
+  const Json answer = parse_json(response.body, "the canary's answer");
+  const Json::json_pointer pointer(canary.pointer);
+  if (!answer.contains(pointer)) fail("the canary's answer has nothing at {}: {:.200}", canary.pointer, response.body);
+  co_return to_text(answer.at(pointer));
+}
+
+Task<> CommandInstance::before_suspend() {
+  if (const uint64_t available = available_host_bytes(); runtime_.gpu_bytes_ > available) {
+    fail("its checkpoint needs {} of RAM, and {} is available", format_bytes(runtime_.gpu_bytes_),
+         format_bytes(available));
+  }
+  co_await run_hooks(command().before_snapshot, "before_snapshot");
+  upstream_.close_connections();
+}
+
+Task<> CommandInstance::after_resume() {
+  co_await run_hooks(command().after_restore, "after_restore");
+  co_await until_answering();
+}
+
+Task<std::vector<pid_t>> CommandInstance::find_gpu_processes() {
+  if (!site().place.gpu) co_return std::vector<pid_t>();
+  co_return co_await context().host.driver.cuda_processes(pids(), context().config.driver_timeout);
+}
+
+Task<std::string> CommandInstance::why_no_checkpoint() {
+  if (command().devices.size() > 1) co_return "it uses several GPUs, and a checkpoint would hang on their communicator";
+  if (!site().place.gpu) co_return "";
+  if (const std::string& why = context().host.driver.why_no_checkpoint(); !why.empty()) co_return why;
+  co_return co_await find_checkpoint_hazard(pids());
+}
+
+void CommandInstance::enlist() { runtime_.gate_.changed().notify_all(); }
+
+Task<Forwarded> CommandInstance::forward(Exchange& exchange, std::string target) {
+  if (being_killed(pid())) {
+    die("");  // the request would sit unread in its socket, and could then not be told from one that it acted on
+    Forwarded untouched{Forwarded::Outcome::kUndelivered, "it was killed"};
+    co_return untouched;
+  }
+  ++requests_;
+  const Finally done([this] {
+    if (--requests_ == 0) changed().notify_all();
+  });
+  co_return co_await upstream_.forward(exchange, std::move(target));
+}
+
+Task<> CommandInstance::withdraw() {
+  co_await changed().until([this] { return requests_ == 0 || !alive(); }, after(context().host.config.drain_timeout));
+}
+
+Task<> CommandInstance::end_gracefully() {
+  expect_exit();
+  upstream_.close_connections();
+  signal(command().stop_signal);
+  co_await until_exited(after(command().stop_timeout));
+  kill();
+}
+
+Task<> CommandInstance::probe_liveness() {
+  const HttpRequest probe{.path = command().liveness};
+  for (int failures = 0; alive();) {
+    co_await sleep_for(command().liveness_interval);
+    if (!in_place || suspended()) continue;
+    try {
+      const HttpResponse response = co_await send_request(port(), probe, after(command().liveness_interval));
+      if (!succeeded(response)) fail("it answered {}", response.status);
+      failures = 0;
+    } catch (const Error& error) {
+      if (++failures < kFailedProbesToKill || !in_place) continue;
+      die(formatted("it failed {} liveness probes in a row: {}", failures, error.what()));
+    }
+  }
+}
+
+}  // namespace stoker

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "supervisor/http/client.h"
+#include "supervisor/http/proxy.h"
+#include "supervisor/runtimes/command/command_runtime.h"
+#include "supervisor/runtimes/command/port.h"
+
+namespace stoker {
+
+// One copy of a program, with all its processes, on a port of its own.
+class CommandInstance : public Instance {
+ public:
+  CommandInstance(WorkerContext& context, Role role, CommandRuntime& runtime, Port own_port = {});
+
+  void enlist() override;
+  Task<> withdraw() override;
+  Task<> end_gracefully() override;
+  Task<std::string> why_no_checkpoint() override;
+
+  Json bequeath(const KeepFd& keep) const override;
+  void inherit(const Json& saved, const TakeFd& take) override;
+
+  Task<Forwarded> forward(Exchange& exchange, std::string target);
+  size_t requests() const { return requests_; }
+
+ private:
+  Task<> before_start() override;
+  Launch prepare_launch() override;
+  std::vector<std::string> visible_gpus() const override;
+  uint16_t port() override { return port_.number(); }
+  void on_spawned(Sandbox& sandbox, bool restored) override;
+  Task<> until_warm() override;
+  Task<> before_suspend() override;
+  Task<> before_resume() override { return runtime_.require_room(); }
+  Task<> after_resume() override;
+  Task<std::vector<pid_t>> find_gpu_processes() override;
+  Task<std::string> canary() override;
+  void on_line(const std::string& line) override;
+  void on_noticed(Death& death) override { death.requests = requests_; }
+
+  const CommandConfig& command() const { return runtime_.command(); }
+  std::map<std::string, std::string> environment() const;
+  Task<> until_notified();
+  Task<> until_answering();
+  Task<HttpResponse> call(HttpRequest request, std::string purpose);
+  Task<> run_hooks(const std::vector<Hook>& hooks, std::string key);
+  void begin_probing();
+  Task<> probe_liveness();
+  Task<int64_t> unclaimed_gpu_bytes();
+  std::optional<uint64_t> bytes_of_others() const;
+  Task<uint64_t> measure_gpu_bytes();
+
+  CommandRuntime& runtime_;
+  Port port_;
+  Upstream upstream_;
+  std::string notify_name_;
+  UniqueFd notify_socket_;
+  bool logged_ready_ = false;
+  int64_t unclaimed_at_start_ = 0;
+  std::optional<uint64_t> others_at_start_;
+  size_t requests_ = 0;
+  Job liveness_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,172 @@
+#include "supervisor/service/snapshot_keeper.h"
+
+#include <algorithm>
+
+#include "base/json.h"
+#include "supervisor/instance/placement.h"
+#include "supervisor/snapshot/staleness.h"
+#include "supervisor/snapshot/warm_up_lock.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kFailuresToSetAside = 3;
+
+// What a snapshot must agree with. It is all values, so that another thread may use it.
+struct Wanted {
+  Wanted(const WorkerContext& context, const Runtime& runtime)
+      : worker(context.config.name),
+        identity(runtime.identity()),
+        place(context.place()),
+        gpus(context.host.driver.known_gpus()),
+        tuning(runtime.tuning()) {}
+
+  std::string why_not(const Snapshot& snapshot) const {
+    Identity here = identity;
+    try {
+      for (const auto& [name, value] : identity_for(snapshot.manifest.info, place, gpus)) here[name] = value;
+    } catch (const Error& error) {
+      return formatted("cannot run here: {}", error.what());
+    }
+    return why_stale(snapshot, here);
+  }
+
+  bool tuned_since(const Snapshot& snapshot) const {
+    const bool later = std::chrono::floor<std::chrono::seconds>(snapshot.manifest.created) <= tuning.written;
+    return later && !tuning.text.empty() && tuning.text != snapshot.manifest.info.tuning;
+  }
+
+  std::string worker;
+  Identity identity;
+  Place place;
+  std::vector<Gpu> gpus;
+  TuningFile tuning;
+};
+
+struct Search {
+  std::optional<Snapshot> found;
+  std::string problem;  // of the newest one that was passed over
+};
+
+Search search(const SnapshotStore& store, const Wanted& wanted, const std::string& preferred) {
+  std::vector<Snapshot> snapshots = store.list();
+  std::ranges::stable_partition(snapshots, [&preferred](const Snapshot& each) { return each.id == preferred; });
+  Search result;
+  for (Snapshot& snapshot : snapshots) {
+    // One whose manifest cannot be read may be anyone's.
+    if (snapshot.damage.empty() && snapshot.manifest.info.worker != wanted.worker) continue;
+    std::string why = wanted.why_not(snapshot);
+    if (why.empty() && snapshot.id != preferred && wanted.tuned_since(snapshot))
+      why = "is from before the worker was tuned";
+    if (why.empty()) {
+      result.found = std::move(snapshot);
+      break;
+    }
+    if (result.problem.empty()) result.problem = formatted("snapshot {} {}", snapshot.id, why);
+  }
+  return result;
+}
+
+}  // namespace
+
+Task<std::optional<Snapshot>> SnapshotKeeper::find() {
+  Task<Search> searching =
+      in_thread([store = context_.host.snapshots, wanted = Wanted(context_, runtime_), preferred = id_] {
+        try {
+          return search(store, wanted, preferred);
+        } catch (const Error& error) {
+          return Search{.problem = error.what()};
+        }
+      });
+  Search result = co_await searching;
+  id_ = result.found ? result.found->id : "";
+  if (result.found) {
+    bytes_ = result.found->bytes;
+  } else {
+    if (!result.problem.empty() && result.problem != problem_) {
+      log_warning("{}: cannot restore: {}", context_.config.name, result.problem);
+    }
+    problem_ = result.problem.empty() ? "the store has none for this worker" : result.problem;
+  }
+  co_return std::move(result.found);
+}
+
+Task<Snapshot> SnapshotKeeper::find(std::string id) {
+  Task<Snapshot> finding = in_thread([store = context_.host.snapshots, id, wanted = Wanted(context_, runtime_)] {
+    Snapshot snapshot = store.find(id);
+    const std::string why = wanted.why_not(snapshot);
+    if (!why.empty()) fail("snapshot {} {}", snapshot.id, why);
+    return snapshot;
+  });
+  co_return co_await finding;
+}
+
+Task<SnapshotKeeper::WarmUp> SnapshotKeeper::take_turn_to_warm_up() {
+  Identity identity = runtime_.identity();
+  identity.erase("device");
+  const Instant deadline = after(context_.config.start_timeout);
+  WarmUp turn;
+  while (Clock::now() < deadline) {
+    Task<std::optional<UniqueFd>> trying = in_thread([store = context_.host.snapshots, worker = context_.config.name,
+                                                      identity] { return try_lock_warm_up(store, worker, identity); });
+    std::optional<UniqueFd> lock = co_await trying;
+    if (lock) {
+      turn.lock = std::move(*lock);
+      break;
+    }
+    if (!std::exchange(turn.waited, true))
+      log_info("{}: another supervisor is warming it up; waiting for its snapshot", context_.config.name);
+    co_await sleep_for(std::chrono::milliseconds(100));
+  }
+  co_await find();
+  co_return turn;
+}
+
+void SnapshotKeeper::prune() {
+  const size_t keep = context_.host.config.keep_snapshots;
+  if (keep == 0) return;
+  pruning_.spawn(
+      in_thread([store = context_.host.snapshots, rule = Retention{.keep = keep, .worker = context_.config.name}] {
+        stoker::prune(store, rule);
+      }));
+}
+
+Task<Snapshot> SnapshotKeeper::write(Instance& suspended, Duration warm_up) {
+  DumpRequest request;
+  request.info.worker = context_.config.name;
+  request.info.identity = runtime_.identity();
+  request.info.gpu_uuid = context_.place().gpu_uuid();
+  request.info.canary = suspended.expected_canary;
+  request.info.warm_up = warm_up;
+  runtime_.save(request.info);
+  request.depends_on = runtime_.files();
+  Snapshot snapshot = co_await suspended.dump(std::move(request));
+  context_.host.events.record(context_.config.name, "snapshot", LogLevel::kInfo,
+                              formatted("wrote snapshot {} ({})", snapshot.id, format_bytes(snapshot.bytes)),
+                              {{"snapshot", snapshot.id}, {"bytes", snapshot.bytes}});
+  co_return snapshot;
+}
+
+void SnapshotKeeper::use(const Snapshot& snapshot) {
+  id_ = snapshot.id;
+  bytes_ = snapshot.bytes;
+  failures_ = 0;
+}
+
+Task<> SnapshotKeeper::note_failure(Snapshot snapshot, std::string reason, bool for_good) {
+  if (!for_good && ++failures_ < kFailuresToSetAside) co_return;
+  failures_ = 0;
+  if (id_ == snapshot.id) id_.clear();
+  problem_ = formatted("snapshot {} was set aside: {}", snapshot.id, reason);
+  context_.host.events.record(context_.config.name, "set_aside", LogLevel::kWarning, problem_,
+                              {{"snapshot", snapshot.id}});
+  Task<> marking =
+      in_thread([store = context_.host.snapshots, snapshot, reason] { store.set_aside(snapshot, reason); });
+  try {
+    co_await marking;
+  } catch (const Error& error) {
+    log_warning("{}: {}", context_.config.name, error.what());
+  }
+}
+
+}  // namespace stoker

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/cuda/gemm/projection.h"
+#include "worker/backends/backend.h"
+
+namespace stoker::cuda {
+
+// In FP8, a step of more rows leaves SwiGLU to the kernel that quantises its result. In a smaller one the skinny GEMM
+// does it at no cost.
+inline constexpr int kEarlySwiGluRows = 8;
+
+// The buffers of a step, within one block of device memory. Those of attention, of the MLP and of the logits are never
+// needed at the same time, so they overlap.
+struct Activations {
+  Activations(std::byte* block, const Architecture& architecture, const BackendLimits& limits);
+
+  Bf16* hidden;       // the residual stream
+  Bf16* selected;     // the rows of it that are sampled
+  Bf16* normed;       // for the Projector
+  Fp8Rows quantized;  // likewise
+  float2* rotations;  // for RoPE
+  Bf16* qkv;
+  Bf16* attended;
+  std::byte* split_workspace;
+  Bf16* gate_up;  // for the Projector
+  Bf16* activated;
+  float* logits;
+  int logits_stride;
+  size_t bytes;
+};
+
+// The most sequences and rows in a step, padding included.
+inline int max_padded_sequences(const BackendLimits& limits) {
+  return row_bucket(std::min(limits.max_sequences, limits.max_step_tokens));
+}
+inline int max_padded_rows(const BackendLimits& limits) { return row_bucket(limits.max_step_tokens); }
+
+}  // namespace stoker::cuda

@@ -1,0 +1,212 @@
+#include "worker/backends/cuda/cuda_backend.h"
+
+#include <malloc.h>
+
+#include <array>
+#include <bit>
+#include <map>
+#include <optional>
+
+#include "base/error.h"
+#include "worker/backends/check_step.h"
+#include "worker/backends/cuda/decoder.h"
+#include "worker/backends/cuda/scratch.h"
+
+namespace stoker::cuda {
+namespace {
+
+// What belongs to one step from submit() to collect(). Kernels read the adjustments and write the samples in place.
+struct Flight {
+  PinnedBuffer<std::byte> block;
+  PinnedBuffer<AdjustmentSlot> adjustments;
+  PinnedBuffer<Sample> samples;
+  int sample_count = 0;
+  Event done;
+
+  void make_room_for(std::span<const BatchEntry> batch) {
+    size_t count = 0;
+    for (const BatchEntry& entry : batch) count += entry.adjustments.size();
+    // Pinning is slow and freeing waits for the GPU, so it grows in large steps.
+    constexpr size_t kLeastSlots = 16384;
+    if (count > adjustments.size())
+      adjustments = PinnedBuffer<AdjustmentSlot>(std::bit_ceil(std::max(count, kLeastSlots)));
+  }
+};
+
+StepShape largest_shape(const BackendLimits& limits) {
+  const int sequences = max_padded_sequences(limits);
+  return {.rows = max_padded_rows(limits), .prefills = sequences, .samples = sequences};
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Architecture& architecture, const BackendLimits& limits)
+      : architecture_(architecture),
+        limits_(limits),
+        scratch_(Activations(nullptr, architecture, limits).bytes),
+        activations_(scratch_.data(), architecture, limits),
+        block_(StepArrays(nullptr, largest_shape(limits), limits.max_context).bytes),
+        sampled_(max_padded_sequences(limits)),
+        sampler_(architecture.vocab, max_padded_sequences(limits)) {
+    for (Flight& flight : flights_) {
+      flight.block = PinnedBuffer<std::byte>(block_.size());
+      flight.samples = PinnedBuffer<Sample>(sampled_.size());
+    }
+  }
+
+  ~CudaBackend() override { cudaStreamSynchronize(stream_); }
+
+  std::string warm_up(const BackendMemory& memory, int32_t scratch_page, std::string_view tuning) override {
+    memory_ = memory;
+    scratch_.acquire();
+    decoder_.emplace(architecture_, memory, activations_);
+    std::string used = decoder_->tune(tuning, limits_, upload_padding(), stream_);
+    graphs_.clear();
+    for (int rows = 1; rows <= max_padded_sequences(limits_); rows = row_bucket(rows + 1)) {
+      graphs_.emplace(rows, Graph(stream_, [&] { forward(StepShape::decoding(rows)); }));
+    }
+    rehearse(scratch_page);
+    synchronize();
+    malloc_trim(0);  // the heap's free pages would be part of every snapshot
+    return used;
+  }
+
+  void submit(std::span<const BatchEntry> batch) override {
+    if (!decoder_ || submitted_ - collected_ == kMaxStepsInFlight) fail("the back end is not ready for another step");
+    check_step(batch, architecture_, limits_, memory_.max_pages, last_sample_count_);
+    scratch_.acquire();
+    Flight& flight = flights_[submitted_ % kMaxStepsInFlight];
+    flight.sample_count = count_samples(batch);
+    if (!batch.empty()) enqueue(batch, flight);
+    flight.done.record(stream_);
+    last_sample_count_ = flight.sample_count;
+    has_logits_ = true;
+    ++submitted_;
+  }
+
+  // An error counts, so that collect() reports it.
+  bool ready() override { return cudaEventQuery(flights_[collected_ % kMaxStepsInFlight].done) != cudaErrorNotReady; }
+
+  std::span<const Sample> collect() override {
+    if (collected_ == submitted_) fail("there is no step to collect");
+    const Flight& flight = flights_[collected_++ % kMaxStepsInFlight];
+    flight.done.wait();
+    return {flight.samples.data(), static_cast<size_t>(flight.sample_count)};
+  }
+
+  void copy_page(int32_t from, int32_t to) override {
+    const int64_t bytes = architecture_.kv_layout().page_bytes();
+    check(cudaMemcpyAsync(memory_.kv + to * bytes, memory_.kv + from * bytes, bytes, cudaMemcpyDeviceToDevice, stream_),
+          "copy a KV page");
+  }
+
+  void synchronize() override {
+    stream_.wait();
+    if (collected_ != submitted_) return;
+    scratch_.release();
+    has_logits_ = false;
+    for (Flight& flight : flights_) flight.adjustments = {};
+  }
+
+  std::vector<float> logits(int sample) override {
+    if (!has_logits_ || sample < 0 || sample >= last_sample_count_) fail("the last step has no sample {}", sample);
+    return to_host(activations_.logits + int64_t{sample} * activations_.logits_stride, architecture_.vocab);
+  }
+
+ private:
+  StepArrays device_arrays(const StepShape& shape) const { return {block_.data(), shape, limits_.max_context}; }
+
+  void forward(const StepShape& shape) const {
+    decoder_->forward(shape, device_arrays(shape), sampled_.data(), stream_);
+  }
+
+  void enqueue(std::span<const BatchEntry> batch, Flight& flight) {
+    const StepShape shape = StepShape::of(batch);
+    flight.make_room_for(batch);
+    const size_t bytes =
+        write_step(batch, shape, {flight.block.data(), shape, limits_.max_context}, flight.adjustments.data());
+    check(cudaMemcpyAsync(block_.data(), flight.block.data(), bytes, cudaMemcpyHostToDevice, stream_), "start a step");
+    if (shape.only_decodes()) {
+      graphs_.at(shape.rows).launch(stream_);
+    } else {
+      forward(shape);
+    }
+    if (flight.sample_count == 0) return;
+    sampler_.sample({.rows = flight.sample_count,
+                     .logits = activations_.logits,
+                     .stride = activations_.logits_stride,
+                     .requests = device_arrays(shape).requests,
+                     .adjustments = flight.adjustments.data(),
+                     .samples = flight.samples.data(),
+                     .tokens = sampled_.data()},
+                    stream_);
+  }
+
+  // Rows that write no KV, for the tuner to run on.
+  StepArrays upload_padding() {
+    const StepArrays arrays = device_arrays(largest_shape(limits_));
+    const std::vector<int32_t> slots(max_padded_rows(limits_), kNoSlot);
+    copy_and_wait(arrays.slots, slots.data(), std::span(slots).size_bytes());
+    return arrays;
+  }
+
+  // Loads the kernels that tuning and capture have not: those of prefill and of the sampler.
+  void rehearse(int32_t scratch_page) {
+    const std::array<int32_t, 2> tokens{};
+    const int32_t count = std::min({2, limits_.max_step_tokens, limits_.max_context});
+    const BatchEntry entry{.count = count,
+                           .tokens = std::span(tokens).first(count),
+                           .pages = {&scratch_page, 1},
+                           .sampling = SamplingParams{}};
+    submit({&entry, 1});
+    collect();
+  }
+
+  Architecture architecture_;
+  BackendLimits limits_;
+  BackendMemory memory_;
+  Stream stream_;
+  Scratch scratch_;
+  Activations activations_;
+  DeviceBuffer<std::byte> block_;  // the running step's StepArrays
+  DeviceBuffer<int32_t> sampled_;  // the tokens that the last step chose
+  Sampler sampler_;
+  std::optional<Decoder> decoder_;
+  std::map<int, Graph> graphs_;  // by rows
+  std::array<Flight, kMaxStepsInFlight> flights_;
+  uint64_t submitted_ = 0;
+  uint64_t collected_ = 0;
+  int last_sample_count_ = 0;
+  bool has_logits_ = false;
+};
+
+}  // namespace
+
+void check_architecture(const Architecture& architecture) {
+  if (architecture.head_dim != 64 && architecture.head_dim != 128) {
+    fail_input("cannot run heads of size {} on a GPU, only 64 and 128; use the device cpu", architecture.head_dim);
+  }
+  if (architecture.hidden % 8 != 0 || architecture.intermediate % 8 != 0) {
+    fail_input("cannot run hidden size {} with intermediate size {} on a GPU, only multiples of 8; use the device cpu",
+               architecture.hidden, architecture.intermediate);
+  }
+  if (!architecture.fp8) return;
+  // No other generation has cuBLASLt kernels with a scale for each row and each column.
+  if (const int generation = current_gpu().compute_capability; generation != 90) {
+    fail_input(
+        "cannot run FP8 on the {}: it has compute capability {}.{}, and FP8 needs 9.0 (H100, H200); remove `quantize`",
+        current_gpu().name, generation / 10, generation % 10);
+  }
+  if (architecture.hidden % 16 != 0 || architecture.intermediate % 16 != 0) {
+    fail_input(
+        "cannot run hidden size {} with intermediate size {} in FP8 on a GPU, only multiples of 16; remove `quantize`",
+        architecture.hidden, architecture.intermediate);
+  }
+}
+
+std::unique_ptr<Backend> make_cuda_backend(const Architecture& architecture, const BackendLimits& limits) {
+  check_architecture(architecture);
+  return std::make_unique<CudaBackend>(architecture, limits);
+}
+
+}  // namespace stoker::cuda

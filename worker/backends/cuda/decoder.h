@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/gemm/projector.h"
+#include "kernels/cuda/gemm/tuning.h"
+#include "kernels/cuda/support/runtime.h"
+#include "worker/backends/cuda/activations.h"
+#include "worker/backends/cuda/projections.h"
+#include "worker/backends/cuda/step.h"
+
+namespace stoker::cuda {
+
+// The model as a sequence of kernels, from tokens to logits. The activations' memory must be present during each call
+// and until the work that it enqueued has finished.
+class Decoder {
+ public:
+  Decoder(const Architecture& architecture, const BackendMemory& memory, const Activations& activations);
+
+  // Chooses a method for each projection at each row bucket within the limits, from `saved` or else by timing, and runs
+  // each once, so that its kernel is loaded. `padding` describes max_padded_rows() padding rows. Returns the tuning.
+  std::string tune(std::string_view saved, const BackendLimits& limits, const StepArrays& padding, cudaStream_t stream);
+
+  // Enqueues a step, which leaves the logits of its samples in the activations. `sampled` holds the tokens that the
+  // step before it chose. The arrays are in device memory.
+  void forward(const StepShape& shape, const StepArrays& arrays, const int32_t* sampled, cudaStream_t stream) const;
+
+ private:
+  void run(const Projection& projection, cudaStream_t stream) const;
+  void attend(int layer, const StepShape& shape, const StepArrays& arrays, const attention::KeySplit& split,
+              cudaStream_t stream) const;
+
+  Architecture architecture_;
+  Projections projections_;
+  Activations activations_;
+  DeviceBuffer<float> frequencies_;
+  PagedAttention attention_;
+  Projector projector_;
+  Tuning tuning_;
+};
+
+}  // namespace stoker::cuda
