@@ -7,8 +7,8 @@
 #include "kernels/cuda/support/launch_config.h"
 #include "kernels/cuda/support/runtime.h"
 
-// Programmatic dependent launch: on Hopper and later a kernel may start while those before it in the stream still
-// run. On older GPUs the two device functions do nothing and launch() is a plain launch.
+// Programmatic dependent launch: code for Hopper and later may start while the kernels before it in the stream still
+// run. In code for older GPUs the two device functions do nothing and launch() is a plain launch.
 
 namespace stoker::cuda {
 

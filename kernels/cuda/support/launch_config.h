@@ -14,8 +14,12 @@ struct LaunchShape {
   unsigned cluster = 0;  // blocks along x; 0 for a launch without clusters
 };
 
-// A programmatic dependent launch on Hopper and later, and a plain one before. Making it gives the kernel its shared
-// memory.
+// Describes the code that the driver has chosen for the current GPU. Its `ptxVersion` is the generation that it was
+// compiled for, which on a GPU that the build does not know is an older one than the GPU's own.
+cudaFuncAttributes load_kernel(const void* kernel);
+
+// A programmatic dependent launch if the kernel's code is for Hopper or later, and otherwise a plain one, since older
+// code lacks the wait. Making it gives the kernel its shared memory.
 class LaunchConfig {
  public:
   LaunchConfig(const void* kernel, const LaunchShape& shape, cudaStream_t stream);

@@ -48,16 +48,6 @@ void* driver_function(const char* name) {
   return function;
 }
 
-void allow_shared_bytes(const void* kernel, size_t bytes) {
-  if (bytes == 0) return;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  // Never lowered, because a graph may hold a launch that needs more.
-  if (bytes <= static_cast<size_t>(attributes.maxDynamicSharedSizeBytes)) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
-        "give a kernel its shared memory");
-}
-
 void* allocate_device(size_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), formatted("allocate {} of GPU memory", format_bytes(bytes)).c_str());

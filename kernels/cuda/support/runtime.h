@@ -31,9 +31,6 @@ const GpuInfo& current_gpu();
 // A function of the driver's API, which is reached this way so that nothing links libcuda.
 void* driver_function(const char* name);
 
-// Raises a kernel's limit on dynamic shared memory if it is below `bytes`.
-void allow_shared_bytes(const void* kernel, size_t bytes);
-
 // A std::unique_ptr for a C handle that `destroy` releases.
 template <auto destroy>
 struct Destroyer {
