@@ -6,13 +6,14 @@
 // What sampling means, on every back end. From the logits at one position:
 //
 //   1. Log-probabilities are the log-softmax of the logits as the model gave them.
-//   2. Each LogitAdjustment is applied.
+//   2. Each LogitAdjustment is applied. If there is a mask, the tokens that it does not allow are dropped.
 //   3. With temperature 0 the largest logit wins. Ties go to the lowest token id, here and below.
 //   4. Otherwise the logits are divided by the temperature, and top_k, top_p and min_p each drop tokens, in that
 //      order and as in `transformers`. Tokens that tie with the last one kept are kept.
 //   5. Of those left, the largest `logit - log(-log(sampling_uniform(seed, position, token)))` wins.
 //
 // So the randomness depends only on seed and position, never on the batch or on which process runs the step.
+// If step 2 leaves no token, the result is token 0.
 
 namespace stoker {
 
@@ -33,6 +34,10 @@ struct LogitAdjustment {
   float repetition = 1;
   float bias = 0;  // may be minus infinity
 };
+
+// A mask has a bit for each token, set if the token is allowed: bit `token % 32` of word `token / 32`.
+constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
+constexpr bool mask_allows(const uint32_t* mask, int32_t token) { return (mask[token / 32] >> token % 32 & 1) != 0; }
 
 struct TokenLogprob {
   int32_t token = 0;

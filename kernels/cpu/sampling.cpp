@@ -79,24 +79,31 @@ void find_largest(std::span<const float> logits, std::span<TokenLogprob> top) {
   }
 }
 
+bool all_finite(std::span<const float> logits) {
+  return std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
+}
+
 }  // namespace
 
 Sample sample(std::span<const float> logits, const SamplingParams& params, std::span<const LogitAdjustment> adjustments,
-              int32_t position) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
-    return {.chosen = {0, std::numeric_limits<float>::quiet_NaN()}};
-  }
+              int32_t position, std::span<const uint32_t> mask) {
   std::vector<float> adjusted(logits.begin(), logits.end());
   for (const auto& [token, repetition, bias] : adjustments) {
     const float logit = logits[token];
     adjusted[token] = (logit > 0 ? logit / repetition : logit * repetition) + bias;
   }
-  const int32_t token = choose(adjusted, params, position);
+  for (int32_t token = 0; token < std::ssize(logits) && !mask.empty(); ++token) {
+    if (!mask_allows(mask.data(), token)) adjusted[token] = -std::numeric_limits<float>::infinity();
+  }
+  return score(logits, all_finite(logits) ? choose(adjusted, params, position) : 0, params.top_logprobs);
+}
 
+Sample score(std::span<const float> logits, int32_t token, int32_t top_logprobs) {
+  if (!all_finite(logits)) return {.chosen = {0, std::numeric_limits<float>::quiet_NaN()}};
   const float largest = std::ranges::max(logits);
   const double log_total = largest + std::log(mass_above(logits, std::numeric_limits<float>::lowest(), largest, 1));
   Sample result{.chosen = {token, static_cast<float>(logits[token] - log_total)},
-                .top_count = std::min(params.top_logprobs, static_cast<int32_t>(logits.size()))};
+                .top_count = std::min(top_logprobs, static_cast<int32_t>(logits.size()))};
   const std::span<TokenLogprob> top = std::span(result.top).first(result.top_count);
   find_largest(logits, top);
   for (TokenLogprob& entry : top) entry.logprob = static_cast<float>(entry.logprob - log_total);

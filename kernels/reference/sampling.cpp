@@ -11,6 +11,10 @@ namespace {
 
 constexpr double kDropped = -std::numeric_limits<double>::infinity();
 
+bool all_finite(std::span<const float> logits) {
+  return std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
+}
+
 // Largest first, and the lower token id first among equals.
 std::vector<int32_t> ranking(const std::vector<double>& values) {
   std::vector<int32_t> order(values.size());
@@ -49,11 +53,15 @@ void apply_filters(std::vector<double>& scores, const SamplingParams& params) {
 }  // namespace
 
 std::vector<double> sampling_scores(std::span<const float> logits, const SamplingParams& params,
-                                    std::span<const LogitAdjustment> adjustments, int32_t position) {
+                                    std::span<const LogitAdjustment> adjustments, int32_t position,
+                                    std::span<const uint32_t> mask) {
   std::vector<double> scores(logits.begin(), logits.end());
   for (const auto& [token, repetition, bias] : adjustments) {
     const float logit = logits[token];
     scores[token] = (logit > 0 ? logit / repetition : logit * repetition) + bias;
+  }
+  for (int32_t token = 0; token < std::ssize(scores) && !mask.empty(); ++token) {
+    if (!mask_allows(mask.data(), token)) scores[token] = kDropped;
   }
   if (params.temperature == 0) return scores;
 
@@ -66,21 +74,24 @@ std::vector<double> sampling_scores(std::span<const float> logits, const Samplin
 }
 
 Sample sample(std::span<const float> logits, const SamplingParams& params, std::span<const LogitAdjustment> adjustments,
-              int32_t position) {
+              int32_t position, std::span<const uint32_t> mask) {
+  if (!all_finite(logits)) return score(logits, 0, 0);
+  const std::vector<double> scores = sampling_scores(logits, params, adjustments, position, mask);
+  return score(logits, static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin()), params.top_logprobs);
+}
+
+Sample score(std::span<const float> logits, int32_t token, int32_t top_logprobs) {
   Sample result;
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+  if (!all_finite(logits)) {
     result.chosen.logprob = std::numeric_limits<float>::quiet_NaN();
     return result;
   }
   const std::vector<double> given(logits.begin(), logits.end());
   const double log_total = log_sum_exp(given);
-  const auto with_logprob = [&](int32_t token) {
-    return TokenLogprob{token, static_cast<float>(given[token] - log_total)};
-  };
+  const auto with_logprob = [&](int32_t id) { return TokenLogprob{id, static_cast<float>(given[id] - log_total)}; };
 
-  const std::vector<double> scores = sampling_scores(logits, params, adjustments, position);
-  result.chosen = with_logprob(static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin()));
-  result.top_count = std::min(params.top_logprobs, static_cast<int32_t>(logits.size()));
+  result.chosen = with_logprob(token);
+  result.top_count = std::min(top_logprobs, static_cast<int32_t>(logits.size()));
   if (result.top_count > 0) {
     const std::vector<int32_t> order = ranking(given);
     std::transform(order.begin(), order.begin() + result.top_count, result.top.begin(), with_logprob);

@@ -27,6 +27,13 @@ struct BatchEntry {
   // If set, a token is sampled after the last input token.
   std::optional<SamplingParams> sampling;
   std::span<const LogitAdjustment> adjustments;
+  // Empty, or the mask_words(vocab) words of the tokens that may be sampled (kernels/common/sampling.h, which is also
+  // XGrammar's layout). The sample's log-probabilities and top tokens are still those of the unmasked model.
+  std::span<const uint32_t> mask;
+  // Tokens to score, at most `count`: scored[i] is taken to follow input token i. Each gives a Sample whose chosen
+  // token is that one, with `scored_top_logprobs` of the likeliest. Any entry may score, whether or not it samples.
+  std::span<const int32_t> scored;
+  int32_t scored_top_logprobs = 0;  // at most kMaxTopLogprobs
 };
 
 struct BackendLimits {
@@ -62,7 +69,8 @@ class Backend {
   virtual bool ready() = 0;
 
   // Waits for the oldest step not yet collected, whose KV writes are then visible to other processes. Returns one
-  // sample for each entry that asked for one, in order; they are valid until the next call on this object.
+  // sample for each entry that asked for one, in order, and after all those, one for each scored token, in order.
+  // They are valid until the next call on this object.
   virtual std::span<const Sample> collect() = 0;
 
   // Copies a whole page, in order with the steps.

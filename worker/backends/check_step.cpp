@@ -18,6 +18,10 @@ void check_step(std::span<const BatchEntry> batch, const Architecture& architect
                        (!entry.fed_from || below(previous_samples)(*entry.fed_from)) &&
                        std::ranges::all_of(entry.pages, below(max_pages)) &&
                        std::ranges::all_of(entry.tokens, below(architecture.vocab)) &&
+                       std::ssize(entry.scored) <= entry.count &&
+                       std::ranges::all_of(entry.scored, below(architecture.vocab)) &&
+                       below(kMaxTopLogprobs + 1)(entry.scored_top_logprobs) &&
+                       (entry.mask.empty() || std::ssize(entry.mask) == mask_words(architecture.vocab)) &&
                        std::ranges::all_of(entry.adjustments, below(architecture.vocab), &LogitAdjustment::token);
     if (!sound) fail("the {} tokens at position {} name a token or page out of range", entry.count, entry.position);
     tokens += entry.count;

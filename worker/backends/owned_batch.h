@@ -16,6 +16,8 @@ class OwnedBatch {
       entry.tokens = numbers_.emplace_back(entry.tokens.begin(), entry.tokens.end());
       entry.pages = numbers_.emplace_back(entry.pages.begin(), entry.pages.end());
       entry.adjustments = adjustments_.emplace_back(entry.adjustments.begin(), entry.adjustments.end());
+      entry.mask = masks_.emplace_back(entry.mask.begin(), entry.mask.end());
+      entry.scored = numbers_.emplace_back(entry.scored.begin(), entry.scored.end());
     }
   }
 
@@ -32,6 +34,7 @@ class OwnedBatch {
   std::vector<BatchEntry> entries_;
   std::vector<std::vector<int32_t>> numbers_;
   std::vector<std::vector<LogitAdjustment>> adjustments_;
+  std::vector<std::vector<uint32_t>> masks_;
 };
 
 }  // namespace stoker

@@ -1,5 +1,5 @@
 // The first kernel spreads each row over many blocks, which find the softmax's denominator and the token that would
-// win without adjustments or filters. For most rows the second, one block a row, only has to merge their results.
+// win without adjustments, mask or filters. For most rows the second, one block a row, only has to merge their results.
 //
 // Filters need no sort. Each keeps the tokens from some logit up, and a token's noise is fixed, so the winner among
 // more tokens is also the winner among the kept ones if it is one of them. Top-k finds its floor by bisection. Top-p
@@ -68,6 +68,16 @@ class Batch {
     }
   }
 
+  // Makes the logits minus infinity that the mask does not allow.
+  __device__ void apply(const uint32_t* mask) {
+#pragma unroll
+    for (int i = 0; i < kThreadLogits; i += 4) {
+      const uint32_t bits = token(i) < vocab_ ? mask[token(i) / 32] >> token(i) % 32 : 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) logits_[i + j] = bits >> j & 1 ? logits_[i + j] : -INFINITY;
+    }
+  }
+
   template <typename Visit>
   __device__ void for_each(Visit visit) const {
 #pragma unroll
@@ -111,7 +121,8 @@ __global__ void __launch_bounds__(kSliceThreads) summarize_kernel(const Sampling
 // reads little. Every thread of the block makes every call.
 class Row {
  public:
-  __device__ Row(const float* logits, int vocab) : logits_(logits), vocab_(vocab) {
+  __device__ Row(const float* logits, int vocab, const uint32_t* mask = nullptr)
+      : logits_(logits), mask_(mask), vocab_(vocab) {
     float largest = -INFINITY;
     scan(-INFINITY, [&](int32_t, float logit) { largest = fmaxf(largest, logit); });
     own_largest_ = largest;
@@ -177,13 +188,16 @@ class Row {
     if (own_largest_ < floor) return;
 #pragma unroll 1
     for (int start = 0; start < vocab_; start += kRowThreads * kThreadLogits) {
-      Batch(logits_, start, vocab_).for_each([&](int32_t token, float logit) {
+      Batch batch(logits_, start, vocab_);
+      if (mask_ != nullptr) batch.apply(mask_);
+      batch.for_each([&](int32_t token, float logit) {
         if (logit >= floor) visit(token, logit);
       });
     }
   }
 
   const float* logits_;
+  const uint32_t* mask_;
   int vocab_;
   float own_largest_ = INFINITY;
   float largest_;
@@ -192,9 +206,10 @@ class Row {
 constexpr int32_t kUnknownToken = -1;
 
 // `winner` is the one without filters, if it is known.
-__device__ int32_t choose_filtered(const float* logits, int vocab, const SampleRequest& request, int32_t winner) {
+__device__ int32_t choose_filtered(const float* logits, int vocab, const SampleRequest& request, const uint32_t* mask,
+                                   int32_t winner) {
   const SamplingParams& params = request.params;
-  const Row row(logits, vocab);
+  const Row row(logits, vocab, mask);
   if (row.largest() == -INFINITY) return 0;
   const Scorer scorer{request, row.largest()};
   const bool random = params.temperature != 0;
@@ -213,7 +228,7 @@ __device__ int32_t choose_filtered(const float* logits, int vocab, const SampleR
 }
 
 __device__ int32_t choose_adjusted(float* logits, int vocab, const SampleRequest& request, AdjustmentSlot* slots,
-                                   int32_t plain_winner) {
+                                   const uint32_t* mask, int32_t plain_winner) {
   __syncthreads();  // no thread still reads the logits as they were
   for (int i = threadIdx.x; i < request.adjustment_count; i += kRowThreads) {
     const auto [token, repetition, bias] = slots[i].adjustment;
@@ -222,8 +237,8 @@ __device__ int32_t choose_adjusted(float* logits, int vocab, const SampleRequest
     logits[token] = fmaxf(__fadd_rn(logit > 0 ? logit / repetition : logit * repetition, bias), -INFINITY);
   }
   __syncthreads();
-  const int32_t winner =
-      choose_filtered(logits, vocab, request, request.adjustment_count == 0 ? plain_winner : kUnknownToken);
+  const bool changed = request.adjustment_count > 0 || mask != nullptr;
+  const int32_t winner = choose_filtered(logits, vocab, request, mask, changed ? kUnknownToken : plain_winner);
   __syncthreads();
   for (int i = threadIdx.x; i < request.adjustment_count; i += kRowThreads) {
     logits[slots[i].adjustment.token] = slots[i].saved_logit;
@@ -256,8 +271,11 @@ __global__ void __launch_bounds__(kRowThreads) choose_kernel(const SamplingBatch
   const bool filtered = params.temperature != 0 && (params.top_k > 0 || params.top_p < 1 || params.min_p > 0);
 
   int32_t winner = finite ? whole.winner : 0;
-  if (finite && (filtered || request.adjustment_count > 0)) {
-    winner = choose_adjusted(logits, vocab, request, job.adjustments + request.first_adjustment, winner);
+  const uint32_t* mask = request.mask == SampleRequest::kNone ? nullptr : job.masks + request.mask * mask_words(vocab);
+  if (finite && request.given != SampleRequest::kNone) {
+    winner = request.given;
+  } else if (finite && (filtered || request.adjustment_count > 0 || mask != nullptr)) {
+    winner = choose_adjusted(logits, vocab, request, job.adjustments + request.first_adjustment, mask, winner);
   }
   const int top_count = finite ? min(params.top_logprobs, vocab) : 0;
   const int32_t likely = top_count > 0 ? Row(logits, vocab).likeliest(top_count) : 0;
@@ -272,7 +290,7 @@ __global__ void __launch_bounds__(kRowThreads) choose_kernel(const SamplingBatch
   if (threadIdx.x == 0) {
     sample.chosen = with_logprob(winner);
     sample.top_count = top_count;
-    job.tokens[blockIdx.x] = winner;
+    if (job.tokens != nullptr) job.tokens[blockIdx.x] = winner;
   }
 }
 

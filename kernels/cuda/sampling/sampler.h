@@ -8,10 +8,14 @@
 namespace stoker::cuda {
 
 struct SampleRequest {
+  static constexpr int32_t kNone = -1;
+
   SamplingParams params;
   int32_t position = 0;  // of the last input token
   int32_t first_adjustment = 0;
   int32_t adjustment_count = 0;
+  int32_t mask = kNone;   // which of the batch's masks applies
+  int32_t given = kNone;  // a token to score, in place of choosing one
 };
 
 struct AdjustmentSlot {
@@ -26,8 +30,9 @@ struct SamplingBatch {
   int stride = 0;           // a multiple of 4
   const SampleRequest* requests = nullptr;  // [rows]
   AdjustmentSlot* adjustments = nullptr;
-  Sample* samples = nullptr;  // [rows], written
-  int32_t* tokens = nullptr;  // [rows], written: the chosen tokens alone
+  Sample* samples = nullptr;        // [rows], written
+  int32_t* tokens = nullptr;        // [rows], written unless null: the chosen tokens alone
+  const uint32_t* masks = nullptr;  // [][mask_words(vocab)]
 };
 
 // Samples as kernels/common/sampling.h defines, without sorting. Equal rows give equal bits, whatever the batch.

@@ -35,6 +35,18 @@ TEST(ReferenceSampling, FiltersApplyInOrderAndKeepTies) {
   EXPECT_EQ(survivors(probabilities, {.temperature = 0.5F, .min_p = 0.2F}), (std::vector{1, 4}));
 }
 
+TEST(ReferenceSampling, FiltersSeeOnlyWhatTheMaskAllowsAndLogprobsSeeAll) {
+  std::vector<float> probabilities(40, 0.01F);
+  probabilities[1] = 0.58F;
+  probabilities[33] = 0.04F;
+  const std::vector<uint32_t> tokens_2_and_33{4, 2};
+  const Sample sample = reference::sample(logits_for(probabilities), {.temperature = 1, .top_k = 1, .top_logprobs = 1},
+                                          {}, 0, tokens_2_and_33);
+  EXPECT_EQ(sample.chosen.token, 33);
+  EXPECT_NEAR(sample.chosen.logprob, std::log(0.04), 1e-5);
+  EXPECT_EQ(sample.top[0].token, 1);
+}
+
 TEST(CpuSampling, DrawsTokensAsOftenAsTheirProbability) {
   constexpr int kDraws = 20'000;
   const std::vector<float> probabilities{0.5F, 0.02F, 0.3F, 0.18F};
@@ -60,9 +72,11 @@ TEST(CpuSampling, MatchesTheReferenceUnderRandomSettings) {
                                 .top_k = static_cast<int32_t>(pick({0, 0, 1, 7, 1000})),
                                 .top_logprobs = static_cast<int32_t>(pick({0, 1, kMaxTopLogprobs}))};
     const std::vector<LogitAdjustment> adjustments{{0, pick({1, 1.3F}), pick({0, 4, -INFINITY})}, {2, 0.5F, 0}};
+    std::vector<uint32_t> mask(position % 3 == 0 ? mask_words(static_cast<int>(logits.size())) : 0);
+    for (uint32_t& word : mask) word = position % 2 == 0 ? random() : 1U << random() % 32;
 
-    const Sample ours = cpu::sample(logits, params, adjustments, position);
-    const Sample expected = reference::sample(logits, params, adjustments, position);
+    const Sample ours = cpu::sample(logits, params, adjustments, position, mask);
+    const Sample expected = reference::sample(logits, params, adjustments, position, mask);
     ASSERT_EQ(ours.chosen.token, expected.chosen.token) << "in trial " << position;
     ASSERT_NEAR(ours.chosen.logprob, expected.chosen.logprob, 1e-5);
     ASSERT_EQ(ours.top_count, expected.top_count);

@@ -15,6 +15,8 @@ struct Row {
   std::vector<float> logits;
   SamplingParams params;
   std::vector<LogitAdjustment> adjustments;
+  std::vector<uint32_t> mask;
+  int32_t given = SampleRequest::kNone;
 };
 
 // Bell-shaped. With `grid` they are multiples of it, so that many tie.
@@ -34,21 +36,25 @@ std::vector<Sample> sample_on_gpu(const std::vector<Row>& rows) {
   std::vector<float> logits(rows.size() * stride, NAN);
   std::vector<SampleRequest> requests;
   std::vector<AdjustmentSlot> slots(1);
+  std::vector<uint32_t> masks(mask_words(vocab));
   for (int32_t index = 0; const Row& row : rows) {
     std::ranges::copy(row.logits, logits.begin() + index * stride);
     requests.push_back(
-        {row.params, index++, static_cast<int32_t>(slots.size()), static_cast<int32_t>(row.adjustments.size())});
+        {row.params, index++, static_cast<int32_t>(slots.size()), static_cast<int32_t>(row.adjustments.size()),
+         row.mask.empty() ? SampleRequest::kNone : static_cast<int32_t>(masks.size()) / mask_words(vocab), row.given});
+    masks.insert(masks.end(), row.mask.begin(), row.mask.end());
     for (const LogitAdjustment& adjustment : row.adjustments) slots.push_back({adjustment});
   }
   const auto device_logits = to_device(logits);
   const auto device_requests = to_device(requests);
   const auto device_slots = to_device(slots);
+  const auto device_masks = to_device(masks);
   const DeviceBuffer<Sample> samples(rows.size());
   const DeviceBuffer<int32_t> tokens(rows.size());
   const Sampler sampler(vocab, static_cast<int>(rows.size()));
   const Stream stream;
   sampler.sample({static_cast<int>(rows.size()), device_logits.data(), stride, device_requests.data(),
-                  device_slots.data(), samples.data(), tokens.data()},
+                  device_slots.data(), samples.data(), tokens.data(), device_masks.data()},
                  stream);
 
   EXPECT_EQ(std::memcmp(to_host(device_logits).data(), logits.data(), device_logits.bytes()), 0);
@@ -66,7 +72,9 @@ void expect_reference(const std::vector<Row>& rows) {
   const std::vector<Sample> samples = sample_on_gpu(rows);
   for (int32_t index = 0; index < std::ssize(rows); ++index) {
     SCOPED_TRACE(index);
-    const Sample expected = reference::sample(rows[index].logits, rows[index].params, rows[index].adjustments, index);
+    const auto& [logits, params, adjustments, mask, given] = rows[index];
+    const Sample expected = given == SampleRequest::kNone ? reference::sample(logits, params, adjustments, index, mask)
+                                                          : reference::score(logits, given, params.top_logprobs);
     expect_same(samples[index].chosen, expected.chosen);
     ASSERT_EQ(samples[index].top_count, expected.top_count);
     for (int i = 0; i < expected.top_count; ++i) expect_same(samples[index].top[i], expected.top[i]);
@@ -92,6 +100,11 @@ std::vector<Row> random_rows(int vocab, int count) {
     for (int token = step; token < vocab; token += step) {
       row.adjustments.push_back({token, pick({1.0F, 1.3F, 0.8F}), pick({0.0F, 1.5F, -INFINITY})});
     }
+    // A mask allows no token, one in 32, or all.
+    const int density = pick({-1, -1, -1, -1, 0, 1, 1, 32});
+    row.mask.resize(density < 0 ? 0 : mask_words(vocab));
+    for (uint32_t& word : row.mask) word = density == 32 ? ~0U : density << (bits = mix_bits(bits)) % 32;
+    if (seed % 11 == 5) row.given = static_cast<int32_t>(bits % vocab);
     rows.push_back(std::move(row));
   }
   return rows;

@@ -112,6 +112,44 @@ TEST_F(CpuBackend, APageIsCopiedAfterTheStepsBeforeIt) {
   EXPECT_EQ(backend->logits(0), backend->logits(1));
 }
 
+TEST_F(CpuBackend, SamplesOnlyWhatTheMaskAllowsEvenIfTheMaskGoesAtOnce) {
+  const std::unique_ptr<Backend> backend = start(1);
+  for (const int32_t token : {0, 37, 100}) {
+    std::vector<uint32_t> mask(mask_words(architecture_.vocab));
+    mask[token / 32] = 1U << token % 32;
+    BatchEntry entry = chunk(0, 5);
+    entry.mask = mask;
+    backend->submit({&entry, 1});
+    std::ranges::fill(mask, ~0U);
+    EXPECT_EQ(backend->collect()[0].chosen.token, token);
+  }
+}
+
+TEST_F(CpuBackend, ScoresFollowTheSamplesAndEqualWhatSamplingReported) {
+  constexpr int kTokens = 9;
+  const std::unique_ptr<Backend> backend = start(2);
+  std::vector<Sample> sampled;
+  for (int position = 0; position < kTokens; ++position) {
+    BatchEntry entry = chunk(position, 1);
+    entry.sampling->top_logprobs = 2;
+    prompt_[position + 1] = sampled.emplace_back(run(*backend, {entry})).chosen.token;
+  }
+
+  BatchEntry scoring = chunk(0, kTokens);
+  scoring.sampling.reset();
+  scoring.scored = std::span(prompt_).subspan(1, kTokens);
+  scoring.scored_top_logprobs = 2;
+  backend->submit(std::vector{scoring, chunk(0, 3, kOtherPages)});
+  const std::span<const Sample> results = backend->collect();
+  ASSERT_EQ(results.size(), 1 + kTokens);
+  EXPECT_EQ(results[0].chosen.logprob, sampled[2].chosen.logprob);
+  for (int i = 0; i < kTokens; ++i) {
+    EXPECT_EQ(results[1 + i].chosen.token, sampled[i].chosen.token);
+    EXPECT_EQ(results[1 + i].chosen.logprob, sampled[i].chosen.logprob);
+    EXPECT_EQ(results[1 + i].top[1].logprob, sampled[i].top[1].logprob);
+  }
+}
+
 TEST_F(CpuBackend, HandsBackTheTuningOfAGpu) {
   EXPECT_EQ(make_cpu_backend(architecture_, kLimits, 1)->warm_up({}, 0, "format = 1"), "format = 1");
 }
@@ -121,6 +159,13 @@ TEST_F(CpuBackend, RefusesAStepThatWouldReachOutsideItsMemory) {
   EXPECT_THROW(run(*backend, {chunk(0, 1, {kPages})}), Error);
   EXPECT_THROW(run(*backend, {chunk(60, 5, {0})}), Error);
   EXPECT_THROW(run(*backend, {chunk(0, 100), chunk(0, 100, kOtherPages)}), Error);
+  const std::vector<uint32_t> short_mask(1);
+  BatchEntry masked = chunk(0, 1);
+  masked.mask = short_mask;
+  EXPECT_THROW(run(*backend, {masked}), Error);
+  BatchEntry overscored = chunk(0, 1);
+  overscored.scored = std::span(prompt_).first(2);
+  EXPECT_THROW(run(*backend, {overscored}), Error);
   prompt_[0] = architecture_.vocab;
   EXPECT_THROW(run(*backend, {chunk(0, 1)}), Error);
 }

@@ -62,34 +62,61 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  // A row whose logits are wanted.
+  struct Output {
+    const BatchEntry* entry = nullptr;
+    int row = 0;
+    std::optional<int32_t> given;  // the token to score; without one the row is sampled
+  };
+
   void run_oldest() {
     const OwnedBatch step = std::move(waiting_.front());
     waiting_.pop_front();
     std::vector<int32_t> tokens;
     std::vector<cpu::TokenPlace> places;
-    std::vector<int> sampled_rows;
-    std::vector<const BatchEntry*> sampled;
+    std::vector<Output> sampled;
+    std::vector<Output> scored;
     for (const BatchEntry& entry : step.entries()) {
+      for (auto row = static_cast<int>(tokens.size()); const int32_t token : entry.scored) {
+        scored.push_back({&entry, row++, token});
+      }
       const std::span<const int32_t> input =
           entry.fed_from ? std::span(&last_samples_.at(*entry.fed_from).chosen.token, 1) : entry.tokens;
       for (int32_t position = entry.position; const int32_t token : input) {
         tokens.push_back(token);
         places.push_back({position++, entry.pages.data()});
       }
-      if (!entry.sampling) continue;
-      sampled_rows.push_back(static_cast<int>(tokens.size()) - 1);
-      sampled.push_back(&entry);
+      if (entry.sampling) sampled.push_back({&entry, static_cast<int>(tokens.size()) - 1});
     }
 
-    last_states_ = decoder_.forward(memory_, tokens, places, sampled_rows);
-    const std::span<const float> logits = decoder_.logits(memory_, last_states_);
-    const size_t vocab = architecture_.vocab;
+    std::vector<Output> outputs = sampled;
+    outputs.insert(outputs.end(), scored.begin(), scored.end());
+    std::vector<int> rows(outputs.size());
+    std::ranges::transform(outputs, rows.begin(), &Output::row);
+    last_states_ = decoder_.forward(memory_, tokens, places, rows);
+    last_samples_ = finished_.emplace_back(sample_all(outputs, places));
     last_samples_.resize(sampled.size());
-    kernels_.pool().run(static_cast<int>(sampled.size()), [&](int i) {
-      last_samples_[i] = cpu::sample(logits.subspan(i * vocab, vocab), *sampled[i]->sampling, sampled[i]->adjustments,
-                                     places[sampled_rows[i]].position);
-    });
-    finished_.push_back(last_samples_);
+    last_states_.resize(sampled.size() * architecture_.hidden);
+  }
+
+  // From last_states_, in as many rounds as the room for logits demands.
+  std::vector<Sample> sample_all(std::span<const Output> outputs, std::span<const cpu::TokenPlace> places) {
+    const size_t hidden = architecture_.hidden;
+    const size_t vocab = architecture_.vocab;
+    std::vector<Sample> samples(outputs.size());
+    for (size_t first = 0; first < outputs.size(); first += limits_.max_sequences) {
+      const size_t count = std::min<size_t>(limits_.max_sequences, outputs.size() - first);
+      const std::span<const float> logits =
+          decoder_.logits(memory_, std::span(last_states_).subspan(first * hidden, count * hidden));
+      kernels_.pool().run(static_cast<int>(count), [&](int i) {
+        const auto& [entry, row, given] = outputs[first + i];
+        const std::span<const float> own = logits.subspan(i * vocab, vocab);
+        samples[first + i] =
+            given ? cpu::score(own, *given, entry->scored_top_logprobs)
+                  : cpu::sample(own, *entry->sampling, entry->adjustments, places[row].position, entry->mask);
+      });
+    }
+    return samples;
   }
 
   Architecture architecture_;

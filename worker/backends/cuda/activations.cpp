@@ -14,6 +14,7 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   selected = common.take<Bf16>(sequences * architecture.hidden);
   normed = common.take<Bf16>(rows * architecture.hidden);
   rotations = common.take<float2>(rows * architecture.head_dim / 2);
+  masks = common.take<uint32_t>(sequences * mask_words(architecture.vocab));
   if (architecture.fp8) {
     const int widest = std::max({architecture.hidden, architecture.q_size(), architecture.intermediate});
     quantized = {common.take<Fp8>(rows * widest), common.take<float>(rows)};

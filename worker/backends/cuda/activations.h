@@ -21,6 +21,7 @@ struct Activations {
   Bf16* normed;       // for the Projector
   Fp8Rows quantized;  // likewise
   float2* rotations;  // for RoPE
+  uint32_t* masks;    // for the Sampler
   Bf16* qkv;
   Bf16* attended;
   std::byte* split_workspace;

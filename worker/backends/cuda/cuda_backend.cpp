@@ -15,27 +15,41 @@
 namespace stoker::cuda {
 namespace {
 
+// Pinning is slow and freeing waits for the GPU, so a buffer grows in large steps.
+template <typename T>
+void grow(PinnedBuffer<T>& buffer, size_t count, size_t least) {
+  if (count > buffer.size()) buffer = PinnedBuffer<T>(std::bit_ceil(std::max(count, least)));
+}
+
 // What belongs to one step from submit() to collect(). Kernels read the adjustments and write the samples in place.
 struct Flight {
   PinnedBuffer<std::byte> block;
   PinnedBuffer<AdjustmentSlot> adjustments;
-  PinnedBuffer<Sample> samples;
-  int sample_count = 0;
+  PinnedBuffer<uint32_t> masks;
+  PinnedBuffer<Sample> samples;  // and then the scores
+  int result_count = 0;
+  size_t mask_words = 0;
   Event done;
 
   void make_room_for(std::span<const BatchEntry> batch) {
-    size_t count = 0;
-    for (const BatchEntry& entry : batch) count += entry.adjustments.size();
-    // Pinning is slow and freeing waits for the GPU, so it grows in large steps.
-    constexpr size_t kLeastSlots = 16384;
-    if (count > adjustments.size())
-      adjustments = PinnedBuffer<AdjustmentSlot>(std::bit_ceil(std::max(count, kLeastSlots)));
+    size_t slots = 0;
+    mask_words = 0;
+    result_count = count_samples(batch);
+    for (const BatchEntry& entry : batch) {
+      slots += entry.adjustments.size();
+      if (entry.sampling) mask_words += entry.mask.size();
+      result_count += static_cast<int>(entry.scored.size());
+    }
+    grow(adjustments, slots, 16384);
+    grow(masks, mask_words, 65536);
+    grow(samples, result_count, 1024);
   }
 };
 
 StepShape largest_shape(const BackendLimits& limits) {
   const int sequences = max_padded_sequences(limits);
-  return {.rows = max_padded_rows(limits), .prefills = sequences, .samples = sequences};
+  return {
+      .rows = max_padded_rows(limits), .prefills = sequences, .samples = sequences, .scores = limits.max_step_tokens};
 }
 
 class CudaBackend final : public Backend {
@@ -63,7 +77,11 @@ class CudaBackend final : public Backend {
     std::string used = decoder_->tune(tuning, limits_, upload_padding(), stream_);
     graphs_.clear();
     for (int rows = 1; rows <= max_padded_sequences(limits_); rows = row_bucket(rows + 1)) {
-      graphs_.emplace(rows, Graph(stream_, [&] { forward(StepShape::decoding(rows)); }));
+      graphs_.emplace(rows, Graph(stream_, [&] {
+                        const StepShape shape = StepShape::decoding(rows);
+                        decoder_->forward(shape, device_arrays(shape), sampled_.data(), stream_);
+                        decoder_->project_logits(nullptr, rows, stream_);
+                      }));
     }
     rehearse(scratch_page);
     synchronize();
@@ -76,10 +94,10 @@ class CudaBackend final : public Backend {
     check_step(batch, architecture_, limits_, memory_.max_pages, last_sample_count_);
     scratch_.acquire();
     Flight& flight = flights_[submitted_ % kMaxStepsInFlight];
-    flight.sample_count = count_samples(batch);
+    flight.make_room_for(batch);
     if (!batch.empty()) enqueue(batch, flight);
     flight.done.record(stream_);
-    last_sample_count_ = flight.sample_count;
+    last_sample_count_ = count_samples(batch);
     has_logits_ = true;
     ++submitted_;
   }
@@ -91,7 +109,7 @@ class CudaBackend final : public Backend {
     if (collected_ == submitted_) fail("there is no step to collect");
     const Flight& flight = flights_[collected_++ % kMaxStepsInFlight];
     flight.done.wait();
-    return {flight.samples.data(), static_cast<size_t>(flight.sample_count)};
+    return {flight.samples.data(), static_cast<size_t>(flight.result_count)};
   }
 
   void copy_page(int32_t from, int32_t to) override {
@@ -105,7 +123,10 @@ class CudaBackend final : public Backend {
     if (collected_ != submitted_) return;
     scratch_.release();
     has_logits_ = false;
-    for (Flight& flight : flights_) flight.adjustments = {};
+    for (Flight& flight : flights_) {
+      flight.adjustments = {};
+      flight.masks = {};
+    }
   }
 
   std::vector<float> logits(int sample) override {
@@ -116,30 +137,45 @@ class CudaBackend final : public Backend {
  private:
   StepArrays device_arrays(const StepShape& shape) const { return {block_.data(), shape, limits_.max_context}; }
 
-  void forward(const StepShape& shape) const {
-    decoder_->forward(shape, device_arrays(shape), sampled_.data(), stream_);
-  }
-
-  void enqueue(std::span<const BatchEntry> batch, Flight& flight) {
+  void enqueue(std::span<const BatchEntry> batch, const Flight& flight) {
     const StepShape shape = StepShape::of(batch);
-    flight.make_room_for(batch);
-    const size_t bytes =
-        write_step(batch, shape, {flight.block.data(), shape, limits_.max_context}, flight.adjustments.data());
-    check(cudaMemcpyAsync(block_.data(), flight.block.data(), bytes, cudaMemcpyHostToDevice, stream_), "start a step");
+    const StepArrays arrays = device_arrays(shape);
+    const size_t bytes = write_step(batch, shape, {flight.block.data(), shape, limits_.max_context},
+                                    flight.adjustments.data(), flight.masks.data());
+    copy_to_device(block_.data(), flight.block.data(), bytes);
+    if (flight.mask_words > 0)
+      copy_to_device(activations_.masks, flight.masks.data(), flight.mask_words * sizeof(uint32_t));
+
+    const auto sample = [&](int first, int count, int32_t* tokens) {
+      sampler_.sample({.rows = count,
+                       .logits = activations_.logits,
+                       .stride = activations_.logits_stride,
+                       .requests = arrays.requests + first,
+                       .adjustments = flight.adjustments.data(),
+                       .samples = flight.samples.data() + first,
+                       .tokens = tokens,
+                       .masks = activations_.masks},
+                      stream_);
+    };
     if (shape.only_decodes()) {
       graphs_.at(shape.rows).launch(stream_);
-    } else {
-      forward(shape);
+      return sample(0, flight.result_count, sampled_.data());
     }
-    if (flight.sample_count == 0) return;
-    sampler_.sample({.rows = flight.sample_count,
-                     .logits = activations_.logits,
-                     .stride = activations_.logits_stride,
-                     .requests = device_arrays(shape).requests,
-                     .adjustments = flight.adjustments.data(),
-                     .samples = flight.samples.data(),
-                     .tokens = sampled_.data()},
-                    stream_);
+    decoder_->forward(shape, arrays, sampled_.data(), stream_);
+    // The scores come first, so that the logits of the samples remain.
+    const int room = max_padded_sequences(limits_);
+    for (int first = shape.samples; first < flight.result_count; first += room) {
+      const int count = std::min(room, flight.result_count - first);
+      decoder_->project_logits(arrays.sample_rows + first, count, stream_);
+      sample(first, count, nullptr);
+    }
+    if (shape.samples == 0) return;
+    decoder_->project_logits(arrays.sample_rows, shape.samples, stream_);
+    sample(0, shape.samples, sampled_.data());
+  }
+
+  void copy_to_device(void* to, const void* from, size_t bytes) const {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_), "start a step");
   }
 
   // Rows that write no KV, for the tuner to run on.

@@ -62,12 +62,12 @@ void Decoder::forward(const StepShape& shape, const StepArrays& arrays, const in
     attend(layer, shape, arrays, split, stream);
     for (const auto part : {kOut, kGateUp, kDown}) run(projections_.get(part, layer, shape.rows, arrays.slots), stream);
   }
-  if (shape.samples == 0) return;
+}
 
-  Projection logits = projections_.get(kLogits, 0, shape.samples, arrays.slots);
-  if (!shape.only_decodes()) {
-    gather_rows(activations_.hidden, arrays.sample_rows, shape.samples, architecture_.hidden, activations_.selected,
-                stream);
+void Decoder::project_logits(const int32_t* rows, int count, cudaStream_t stream) const {
+  Projection logits = projections_.get(kLogits, 0, count, nullptr);
+  if (rows != nullptr) {
+    gather_rows(activations_.hidden, rows, count, architecture_.hidden, activations_.selected, stream);
     logits.input = activations_.selected;
   }
   run(logits, stream);

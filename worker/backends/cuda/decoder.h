@@ -23,9 +23,13 @@ class Decoder {
   // each once, so that its kernel is loaded. `padding` describes max_padded_rows() padding rows. Returns the tuning.
   std::string tune(std::string_view saved, const BackendLimits& limits, const StepArrays& padding, cudaStream_t stream);
 
-  // Enqueues a step, which leaves the logits of its samples in the activations. `sampled` holds the tokens that the
-  // step before it chose. The arrays are in device memory.
+  // Enqueues a step's layers. `sampled` holds the tokens that the step before it chose. The arrays are in device
+  // memory.
   void forward(const StepShape& shape, const StepArrays& arrays, const int32_t* sampled, cudaStream_t stream) const;
+
+  // After forward(), enqueues the logits of up to max_padded_sequences() rows, and leaves them in the activations.
+  // `rows` is in device memory, or null for the first `count`.
+  void project_logits(const int32_t* rows, int count, cudaStream_t stream) const;
 
  private:
   void run(const Projection& projection, cudaStream_t stream) const;

@@ -36,6 +36,7 @@ StepShape StepShape::of(std::span<const BatchEntry> batch) {
     ++(entry.count == 1 ? shape.decodes : shape.prefills);
     if (entry.count != 1) shape.prefill_sizes.push_back({entry.count, entry.position + entry.count});
     shape.samples += entry.sampling ? 1 : 0;
+    shape.scores += static_cast<int>(entry.scored.size());
   }
   return shape.only_decodes() ? decoding(row_bucket(shape.rows)) : shape;
 }
@@ -48,17 +49,19 @@ StepArrays::StepArrays(std::byte* block, const StepShape& shape, int max_context
   slots = carver.take<int32_t>(shape.rows);
   kv_lengths = carver.take<int32_t>(shape.sequences());
   query_starts = carver.take<int32_t>(shape.prefills + 1);
-  sample_rows = carver.take<int32_t>(shape.samples);
-  requests = carver.take<SampleRequest>(shape.samples);
+  sample_rows = carver.take<int32_t>(shape.samples + shape.scores);
+  requests = carver.take<SampleRequest>(shape.samples + shape.scores);
   page_table = carver.take<int32_t>(static_cast<size_t>(shape.sequences()) * page_table_stride);
   bytes = carver.used_bytes();
 }
 
 size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
-                  AdjustmentSlot* adjustments) {
+                  AdjustmentSlot* adjustments, uint32_t* masks) {
   int decodes = 0;
   int prefills = 0;
   int samples = 0;
+  int next_score = shape.samples;
+  int32_t mask_count = 0;
   int32_t adjustment_count = 0;
   size_t table_entries = 0;
   arrays.query_starts[0] = 0;
@@ -81,12 +84,18 @@ size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, con
     std::copy_n(entry.pages.begin(), pages_for(length), arrays.page_table + table_row);
     table_entries = std::max(table_entries, table_row + pages_for(length));
 
+    for (int row = first_row; const int32_t token : entry.scored) {
+      arrays.sample_rows[next_score] = row++;
+      arrays.requests[next_score++] = {.params = {.top_logprobs = entry.scored_top_logprobs}, .given = token};
+    }
     if (!entry.sampling) continue;
     arrays.sample_rows[samples] = first_row + entry.count - 1;
     arrays.requests[samples++] = {.params = *entry.sampling,
                                   .position = length - 1,
                                   .first_adjustment = adjustment_count,
-                                  .adjustment_count = static_cast<int32_t>(entry.adjustments.size())};
+                                  .adjustment_count = static_cast<int32_t>(entry.adjustments.size()),
+                                  .mask = entry.mask.empty() ? SampleRequest::kNone : mask_count++};
+    masks = std::ranges::copy(entry.mask, masks).out;
     for (const LogitAdjustment& adjustment : entry.adjustments) adjustments[adjustment_count++] = {adjustment};
   }
   for (int row = decodes; row < shape.decodes; ++row) write_padding(row, arrays);

@@ -19,13 +19,14 @@ struct StepShape {
   int decodes = 0;   // sequences of one token
   int prefills = 0;  // longer ones
   int samples = 0;
+  int scores = 0;
   std::vector<attention::PrefillSequence> prefill_sizes;  // of a real batch
 
   // The shape of a step that only decodes and samples every row, after padding. A graph exists for each.
   static StepShape decoding(int bucket) { return {.rows = bucket, .decodes = bucket, .samples = bucket}; }
   static StepShape of(std::span<const BatchEntry> batch);
 
-  bool only_decodes() const { return samples == rows; }
+  bool only_decodes() const { return samples == rows && scores == 0; }
   int sequences() const { return decodes + prefills; }
 };
 
@@ -38,16 +39,16 @@ struct StepArrays {
   int32_t* slots;           // [rows]
   int32_t* kv_lengths;      // [sequences]
   int32_t* query_starts;    // [prefills + 1], counted from the first row after the decodes
-  int32_t* sample_rows;     // [samples]
-  SampleRequest* requests;  // [samples]
+  int32_t* sample_rows;     // [samples + scores]
+  SampleRequest* requests;  // [samples + scores]
   int32_t* page_table;      // [sequences][page_table_stride]
   int page_table_stride;
   size_t bytes;
 };
 
-// Fills the arrays, which are in host memory, and `adjustments`, which has room for those of every entry. Returns how
-// many bytes of the block the GPU needs.
+// Fills the arrays, which are in host memory, and `adjustments` and `masks`, which have room for those of every entry.
+// Returns how many bytes of the block the GPU needs.
 size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
-                  AdjustmentSlot* adjustments);
+                  AdjustmentSlot* adjustments, uint32_t* masks);
 
 }  // namespace stoker::cuda

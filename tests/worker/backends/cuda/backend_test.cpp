@@ -106,8 +106,7 @@ class Pair {
     cpu->submit(batch);
   }
 
-  // Returns how many samples there were.
-  int collect() const {
+  void collect() const {
     const std::span<const Sample> actual = gpu->collect();
     const std::span<const Sample> expected = cpu->collect();
     EXPECT_EQ(actual.size(), expected.size());
@@ -115,7 +114,6 @@ class Pair {
       EXPECT_EQ(actual[i].chosen.token, expected[i].chosen.token);
       EXPECT_NEAR(actual[i].chosen.logprob, expected[i].chosen.logprob, 4 * tolerance_);
     }
-    return static_cast<int>(actual.size());
   }
 
   void expect_same_logits(int samples) const {
@@ -153,14 +151,18 @@ class Pair {
   std::string tuning;
 };
 
-// Seeded steps of every kind. A large bias decides each sample, so that both back ends feed the same tokens on.
+// Seeded steps of every kind. A large bias or a mask decides each sample, so that both back ends feed the same tokens
+// on.
 class Script {
  public:
   Script() : pages_(kPages - 1), tokens_(kLimits.max_context), positions_(kLimits.max_sequences) {
     std::iota(pages_.begin(), pages_.end(), 1);
     std::ranges::shuffle(pages_, random_);
     for (int32_t& token : tokens_) token = below(1001);
-    for (const int32_t token : tokens_) biases_.push_back({.token = token, .bias = 100});
+    for (const int32_t token : tokens_) {
+      biases_.push_back({.token = token, .bias = 100});
+      masks_.emplace_back(mask_words(1001))[token / 32] = 1U << token % 32;
+    }
   }
 
   // Valid until the script goes.
@@ -182,13 +184,17 @@ class Script {
       if (only_decode || below(3) != 0) {
         entry.sampling = SamplingParams{.temperature = static_cast<float>(below(2))};
         entry.adjustments = std::span(biases_).subspan(below(100), 1);
+        if (below(3) == 0) entry.mask = masks_[below(100)];
         ++samples_;
       }
+      if (!only_decode && below(3) == 0) entry.scored = std::span(tokens_).subspan(below(100), 1 + below(entry.count));
       left -= entry.count;
       batch.push_back(entry);
     }
     return batch;
   }
+
+  int last_samples() const { return samples_; }
 
   std::span<const int32_t> pages(size_t sequence) const {
     return std::span(pages_).subspan(sequence * kSequencePages, kSequencePages);
@@ -202,6 +208,7 @@ class Script {
   std::vector<int32_t> pages_;
   std::vector<int32_t> tokens_;
   std::vector<LogitAdjustment> biases_;
+  std::vector<std::vector<uint32_t>> masks_;
   std::vector<int32_t> positions_;
   int samples_ = 0;
 };
@@ -214,7 +221,8 @@ void check_seeded_steps(const Pair& pair) {
       pair.submit(script.next(sequences, round == 2));
       pair.submit(script.next(sequences, round == 1));
       pair.collect();
-      pair.expect_same_logits(pair.collect());
+      pair.collect();
+      pair.expect_same_logits(script.last_samples());
     }
     pair.expect_same_kv();
   }
@@ -331,7 +339,8 @@ TEST_F(CudaBackendTest, SavedTuningGivesEqualBitsAndStaleTuningIsReplaced) {
     std::vector<std::vector<float>> logits;
     for (const int sequences : {4, 1, 20, 2}) {
       pair.gpu->submit(script.next(sequences, sequences < 4));
-      for (size_t left = pair.gpu->collect().size(); left > 0; --left) logits.push_back(pair.gpu->logits(left - 1));
+      pair.gpu->collect();
+      for (int sample = 0; sample < script.last_samples(); ++sample) logits.push_back(pair.gpu->logits(sample));
       pair.gpu->synchronize();
     }
     return logits;
