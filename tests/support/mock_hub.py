@@ -27,6 +27,7 @@ class MockHub:
         self.weights_headers = {}  # replace those that describe a weight file
         self.honours_ranges = True
         self.send_weights = lambda handler, body: handler.wfile.write(body)
+        self.refusals = {"hub": [], "store": []}  # (status, headers) for the next requests to each server
         self.requests = []
         self._servers = {role: self._serve(role) for role in ("hub", "store")}
 
@@ -57,7 +58,9 @@ class Handler(BaseHTTPRequestHandler):
         route, name = unquote(self.path).rsplit("/", 1)
         authorization = self.headers["Authorization"]
         hub.requests.append(Request(self.server.role, self.command, name, authorization, self.headers["Range"]))
-        if self.server.role == "store":
+        if refusals := hub.refusals[self.server.role]:
+            self.reply(*refusals.pop(0))
+        elif self.server.role == "store":
             self.send_from_store(hub, hub.files[name])
         elif hub.token and authorization != f"Bearer {hub.token}":
             self.reply(401, {"X-Error-Code": "GatedRepo"})

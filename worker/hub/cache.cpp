@@ -97,7 +97,8 @@ class Download {
     if (fs::exists(link)) return;
     const fs::path blob = repository_ / "blobs" / file.etag;
     if (!fs::exists(blob)) {
-      const fs::path partial = blob.string() + ".incomplete";
+      // Not huggingface_hub's own name: it writes chunks out of order, so its partial files cannot be continued.
+      const fs::path partial = blob.string() + ".stoker.incomplete";
       remote_.download(file, partial);
       fs::rename(partial, blob);
     }

@@ -3,17 +3,23 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
+#include <thread>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/units.h"
 #include "worker/hub/progress.h"
 #include "worker/hub/settings.h"
+#include "worker/hub/sha256.h"
 
 namespace stoker::hub {
 namespace {
 
 constexpr int kMaxFruitlessAttempts = 3;
+constexpr int kMaxBackoffs = 5;
+constexpr unsigned kMaxWaitSeconds = 300;  // the hub counts requests in windows of this length
 
 // A large file lies on another server, and the hub's redirect to it describes it under these names.
 constexpr const char* kLinkedSize = "x-linked-size";
@@ -23,6 +29,20 @@ std::string unquote_etag(std::string_view etag) {
   if (etag.starts_with("W/")) etag.remove_prefix(2);
   if (etag.size() >= 2 && etag.front() == '"' && etag.back() == '"') etag = etag.substr(1, etag.size() - 2);
   return std::string(etag);
+}
+
+bool is_busy(const Response& response) { return response.status == 429 || response.status >= 500; }
+
+// What the server asks for, in the standard header or in the hub's own, or else twice as long as the last time.
+unsigned seconds_to_wait(const Response& response, int earlier_waits) {
+  std::string asked = response.header("retry-after");
+  const std::string limit = response.header("ratelimit");
+  if (const size_t at = limit.find(";t="); asked.empty() && response.status == 429 && at != std::string::npos) {
+    asked = limit.substr(at + 3);
+  }
+  unsigned seconds = 1U << earlier_waits;
+  std::from_chars(asked.data(), asked.data() + asked.size(), seconds);
+  return std::min(seconds, kMaxWaitSeconds);
 }
 
 void check_space(const fs::path& partial, const RemoteFile& file, uint64_t done_bytes) {
@@ -59,8 +79,18 @@ void Remote::fail_with(const Response& response, const std::string& name) const 
   fail("cannot download {} of {} from {}: HTTP {}", name, model_, endpoint_, response.status);
 }
 
+Response Remote::with_backoff(const std::function<Response()>& request) const {
+  for (int waits = 0;; ++waits) {
+    Response response = request();
+    if (!is_busy(response) || waits == kMaxBackoffs) return response;
+    const unsigned seconds = seconds_to_wait(response, waits);
+    log_info("{} answers HTTP {}; trying again in {} s", endpoint_, response.status, seconds);
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+  }
+}
+
 std::optional<RemoteFile> Remote::find(const std::string& revision, const std::string& name) {
-  const Response response = http_.head(url(revision, name), kLinkedSize);
+  const Response response = with_backoff([&] { return http_.head(url(revision, name), kLinkedSize); });
   if (response.status == 404) return std::nullopt;
   if (!response.failure.empty() || response.status >= 400) fail_with(response, name);
 
@@ -76,7 +106,19 @@ std::optional<RemoteFile> Remote::find(const std::string& revision, const std::s
   return file;
 }
 
+// The first try may continue what a crash has damaged, so a wrong hash gets a second try from the start.
 void Remote::download(const RemoteFile& file, const fs::path& partial) {
+  if (!file.has_sha256()) fs::remove(partial);
+  for (int tries = 0; tries < 2; ++tries) {
+    fetch_rest(file, partial);
+    if (!file.has_sha256() || sha256_of_file(partial) == file.etag) return;
+    fs::remove(partial);
+  }
+  fail("{} of {} came from {} twice without the SHA-256 that the hub gives for it; check HF_ENDPOINT and any proxy",
+       file.name, model_, endpoint_);
+}
+
+void Remote::fetch_rest(const RemoteFile& file, const fs::path& partial) {
   const UniqueFd out = open_file(partial, O_WRONLY | O_CREAT | O_APPEND, 0666);
   uint64_t done = size_of(out.get());
   const auto start_over = [&] {
@@ -98,8 +140,8 @@ void Remote::download(const RemoteFile& file, const fs::path& partial) {
   };
   for (int fruitless = 0; done < file.bytes;) {
     const uint64_t offset = done;
-    const Response response = http_.get(url(file.commit, file.name), offset, receive);
-    if (done == offset && ++fruitless == kMaxFruitlessAttempts) fail_with(response, file.name);
+    const Response response = with_backoff([&] { return http_.get(url(file.commit, file.name), offset, receive); });
+    if (is_busy(response) || (done == offset && ++fruitless == kMaxFruitlessAttempts)) fail_with(response, file.name);
     if (offset > 0 && response.status == 200) {
       start_over();
     } else if (response.failure.empty() && response.status < 300 && done < file.bytes) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -15,6 +16,9 @@ struct RemoteFile {
   std::string commit;
   std::string etag;
   uint64_t bytes = 0;
+
+  // The tag of a large file is its SHA-256. That of a small one is Git's name for it, which is shorter.
+  bool has_sha256() const { return etag.size() == 64; }
 };
 
 bool is_hash(std::string_view text);
@@ -27,11 +31,13 @@ class Remote {
   // Returns nothing if the hub has no such file, or no such model.
   std::optional<RemoteFile> find(const std::string& revision, const std::string& name);
 
-  // Continues `partial` until it is the whole file and on disk. After a failure it holds a start of the file or
-  // nothing.
+  // Continues `partial` until it is the whole file, checked and on disk. After a failure it holds a start of the file
+  // or nothing.
   void download(const RemoteFile& file, const fs::path& partial);
 
  private:
+  void fetch_rest(const RemoteFile& file, const fs::path& partial);
+  Response with_backoff(const std::function<Response()>& request) const;
   std::string url(const std::string& revision, const std::string& name) const;
   [[noreturn]] void fail_with(const Response& response, const std::string& name) const;
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import threading
 from pathlib import Path
@@ -142,6 +143,37 @@ def test_a_file_of_the_wrong_size_is_not_kept(hub, env, difference):
     hub.weights_headers = {}
     assert contents(stoker_model(MODEL, env=env)) == hub.files
     assert hub.downloads()[-1].range is None
+
+
+@pytest.mark.parametrize(("suffix", "downloads"), [(".incomplete", 1), (".stoker.incomplete", 2)])
+def test_a_partial_file_with_holes_does_not_reach_the_cache(hub, env, repository, suffix, downloads):
+    (repository / "blobs").mkdir(parents=True)
+    (repository / "blobs" / (hub.etag(WEIGHTS) + suffix)).write_bytes(bytes(500_000))
+    assert contents(stoker_model(MODEL, env=env)) == hub.files
+    assert len(hub.downloads()) == downloads
+
+
+def test_a_file_with_the_wrong_hash_is_not_kept(hub, env, repository):
+    hub.send_weights = lambda handler, body: handler.wfile.write(body[:-1] + bytes([body[-1] ^ 1]))
+    assert "SHA-256" in stoker_model(MODEL, env=env)["error"]
+    assert list((repository / "blobs").glob(hub.etag(WEIGHTS) + "*")) == []
+
+
+def test_a_busy_server_is_asked_again_after_the_time_that_it_names(hub, env):
+    hub.refusals = {"hub": [(502, {}), (429, {"RateLimit": '"api";r=0;t=0'})], "store": [(503, {"Retry-After": 0})] * 4}
+    with start(env, subprocess.PIPE) as process:
+        report, log = process.communicate()
+    assert contents(json.loads(report)) == hub.files
+    waits = re.findall(r"HTTP (\d+); trying again in (\d+) s", log.decode())
+    assert waits == [("502", "1"), ("429", "0")] + [("503", "0")] * 4
+
+
+@pytest.mark.parametrize("server", ["hub", "store"])
+def test_a_server_that_stays_busy_is_given_up(hub, env, server):
+    hub.refusals[server] = [(429, {"Retry-After": 0})] * 7
+    report = stoker_model(MODEL, env=env)
+    assert "HTTP 429" in report["error"] and not report["bad_input"]
+    assert len(hub.refusals[server]) == 1
 
 
 def test_a_file_too_large_for_the_disk_is_not_begun(hub, env):
