@@ -33,6 +33,7 @@ static_dependency(zstd zstd.h libzstd.a)
 target_link_libraries(dep::uv INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 find_package(CURL REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)  # shared, as libcurl brings it to every host
 
 # Debian 12 and Ubuntu 24.04 ship llhttp only as C sources, in node-llhttp.
 find_path(llhttp_INCLUDE llhttp.h PATHS /usr/share/include/llhttp REQUIRED)
