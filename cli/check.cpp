@@ -7,13 +7,13 @@
 #include "base/install.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "cli/snapshot/criu_check.h"
 #include "cli/status_view.h"
 #include "supervisor/async/loop.h"
 #include "supervisor/instance/placement.h"
 #include "supervisor/policy/routes.h"
 #include "supervisor/process/run_program.h"
 #include "supervisor/runtimes/command/program_files.h"
-#include "supervisor/snapshot/criu.h"
 #include "supervisor/snapshot/store.h"
 
 namespace stoker::cli {
@@ -75,7 +75,7 @@ class Checker {
  public:
   Checker(const Config& config, const StateFolder& state)
       : config_(config),
-        why_no_snapshots_(loop_.run(why_no_snapshots())),
+        why_no_snapshots_(why_no_snapshots_now(loop_)),
         snapshots_(SnapshotStore(state.snapshots()).list()) {}
 
   Json examine(const WorkerConfig& worker) {

@@ -4,6 +4,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <future>
+#include <thread>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -44,7 +47,7 @@ std::vector<std::string> workers_with_logs(const StateFolder& state) {
   return names;
 }
 
-// Null for a line that a full disk cut short. Json::parse() here would give the whole program this folder's unoptimised
+// Null for a line that was cut short. Json::parse() here would give the whole program this folder's unoptimised
 // copy of the parser.
 Json parse_event(std::string_view line) {
   try {
@@ -94,8 +97,15 @@ void report(const Target& target, const Json& json, const std::string& text) {
   print(target.json ? to_text(json, 2) + "\n" : text);
 }
 
-void status(const Target& target) {
-  const Json status = ask_supervisor(target.state, {{"command", "status"}});
+void status(const Target& target, const std::string& worker) {
+  Json status = ask_supervisor(target.state, {{"command", "status"}});
+  if (!worker.empty()) {
+    std::vector<std::string> names;
+    for (const Json& each : status.at("workers")) names.push_back(each.at("name"));
+    const auto found = std::ranges::find(names, worker);
+    if (found == names.end()) fail_input("there is no worker \"{}\"{}", worker, suggestion(worker, names));
+    status["workers"] = Json::array({status["workers"][found - names.begin()]});
+  }
   report(target, status, render_status(status));
 }
 
@@ -135,6 +145,10 @@ bool doctor(const Target& target) {
 
 void operate(const Target& target, const std::string& command, const std::string& worker) {
   ask_about_worker(target, {{"command", command}, {"worker", worker}});
+}
+
+void restart(const Target& target, const std::string& worker, bool cold) {
+  ask_about_worker(target, {{"command", "restart"}, {"worker", worker}, {"cold", cold}});
 }
 
 void scale(const Target& target, const std::string& worker, int replicas) {
@@ -206,6 +220,25 @@ Identity host_identity(const SnapshotInfo& info) {
   }
 }
 
+// On a thread that is left behind if the supervisor is stopped or hung.
+std::optional<std::map<std::string, Identity>> configured_identities(const Target& target) {
+  std::packaged_task<Json()> ask([state = target.state] { return ask_supervisor(state, {{"command", "status"}}); });
+  std::future<Json> answer = ask.get_future();
+  std::thread(std::move(ask)).detach();
+  if (answer.wait_for(std::chrono::seconds(5)) != std::future_status::ready) return std::nullopt;
+  try {
+    const Json status = answer.get();
+    std::map<std::string, Identity> identities;
+    for (const Json& worker : status.at("workers")) {
+      const Json identity = worker.value("identity", Json());
+      identities[worker.at("name")] = identity.is_null() ? Identity() : identity.get<Identity>();
+    }
+    return identities;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 void shut_down(const Target& target) {
   const pid_t pid = ask_supervisor(target.state, {{"command", "shutdown"}});
   const UniqueFd process(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
@@ -224,14 +257,17 @@ void logs(const Target& target, const std::string& worker, const TailFlags& flag
   });
 }
 
-void events(const Target& target, const TailFlags& flags) {
+void events(const Target& target, const std::string& worker, const TailFlags& flags) {
   if (!fs::is_directory(target.state.root())) fail("no supervisor has used {}", target.state.root().string());
-  tail(target.state.events(), flags.lines, flags.follow, [&target](std::string_view line) {
+  const auto show = [&target](std::string_view line) {
     const Json event = parse_event(line);
-    if (!event.is_object()) return;
     const std::string text =
         formatted("{} {}: {}", event.value("time", ""), event.value("worker", ""), event.value("message", ""));
     print(formatted("{}\n", target.json ? std::string(line) : one_line(text)));
+  };
+  tail(target.state.events(), flags.lines, flags.follow, show, [&worker](std::string_view line) {
+    const Json event = parse_event(line);
+    return event.is_object() && (worker.empty() || event.value("worker", "") == worker);
   });
 }
 

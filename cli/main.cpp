@@ -25,6 +25,7 @@ class CommandLine {
   // What follows "--" is a worker's command, and is never read as flags.
   explicit CommandLine(std::vector<std::string> after_dashes) {
     serve_.command = std::move(after_dashes);
+    for (const char* type : {"INT", "UINT"}) app_.get_formatter()->label(type, "N");
     app_.set_version_flag("--version", "stoker " + std::string(version()));
     app_.add_option("--state-dir", state_dir_, "Where the control socket, logs and snapshots are");
     app_.add_option("--snapshot-dir", snapshot_dir_, "Where the snapshots are, if elsewhere; it may be shared");
@@ -44,7 +45,7 @@ class CommandLine {
     } catch (const CLI::Success& help) {
       return app_.exit(help);
     } catch (const CLI::ParseError& error) {
-      fail_input("{}; see `stoker --help`", error.what());
+      fail_input("{}; see `{} --help`", error.what(), command_so_far());
     }
     if (action_) return action_();
     static_cast<void>(std::fputs(app_.help().c_str(), stderr));
@@ -52,6 +53,16 @@ class CommandLine {
   }
 
  private:
+  // As far as the arguments named it, such as "stoker snapshot prune".
+  std::string command_so_far() const {
+    std::string words = app_.get_name();
+    for (const CLI::App* command = &app_; !command->get_subcommands().empty();) {
+      command = command->get_subcommands().front();
+      words += " " + command->get_name();
+    }
+    return words;
+  }
+
   void refuse_unknown_command(const std::vector<std::string>& arguments) {
     if (arguments.empty() || arguments.front().starts_with('-')) return;
     std::vector<std::string> names;
@@ -77,6 +88,11 @@ class CommandLine {
 
   CLI::App* with_worker(CLI::App* command) {
     command->add_option("NAME", name_, "The worker")->required();
+    return command;
+  }
+
+  CLI::App* with_optional_worker(CLI::App* command) {
+    command->add_option("NAME", name_, "Only this worker");
     return command;
   }
 
@@ -128,7 +144,9 @@ class CommandLine {
     };
     operation("start", "Start a worker that is stopped or has failed");
     operation("stop", "Drain a worker, end its processes and free its memory");
-    operation("restart", "Replace a worker's replicas without dropping a request");
+    with_worker(add(app_, "restart", "Replace a worker's replicas without dropping a request", [this] {
+      cli::restart(target(), name_, cold_);
+    }))->add_flag("--cold", cold_, "Start the program afresh, whatever snapshots there are");
     operation("park", "Free a worker's GPU memory until its next request");
     operation("wake", "Bring back a parked worker");
     CLI::App* migrate = with_worker(add(app_, "migrate", "Move a worker to another device without dropping a request",
@@ -149,13 +167,14 @@ class CommandLine {
   }
 
   void add_watching() {
-    add(app_, "status", "Show the workers, their instances and their routes", [this] { cli::status(target()); });
+    with_optional_worker(add(app_, "status", "Show the workers, their instances and their routes",
+                             [this] { cli::status(target(), name_); }));
     add(app_, "top", "Watch the workers, their memory and their recoveries", [this] { cli::top(target()); });
     CLI::App* logs =
         add(app_, "logs", "Show what a worker's processes wrote", [this] { cli::logs(target(), name_, tail_); });
     CLI::App* events =
-        add(app_, "events", "Show deaths, recoveries and snapshots", [this] { cli::events(target(), tail_); });
-    for (CLI::App* command : {with_worker(logs), events}) {
+        add(app_, "events", "Show deaths, recoveries and snapshots", [this] { cli::events(target(), name_, tail_); });
+    for (CLI::App* command : {with_worker(logs), with_optional_worker(events)}) {
       command->add_option("-n,--lines", tail_.lines, "Only the last so many");
       command->add_flag("-f,--follow", tail_.follow, "Go on showing new ones");
     }
@@ -168,7 +187,7 @@ class CommandLine {
         add(group, "create", "Take a new snapshot of a worker", [this] { cli::create_snapshot(target(), name_); }));
     with_id(add(group, "restore", "Replace a worker's replicas with copies of a snapshot",
                 [this] { cli::restore_snapshot(target(), id_); }));
-    add(group, "list", "List the snapshots", [this] { return offline::list(store()); });
+    with_optional_worker(add(group, "list", "List the snapshots", [this] { return offline::list(store(), name_); }));
     with_id(add(group, "inspect", "Show what a snapshot holds, and whether it can run here",
                 [this] { return offline::inspect(store(), id_); }));
     with_id(add(group, "verify", "Check every byte of a snapshot", [this] { return offline::verify(store(), id_); }));
@@ -185,15 +204,16 @@ class CommandLine {
         ->add_option("FILE", archive_, "The archive; - for standard input")
         ->required();
 
-    CLI::App* prune = add(group, "prune", "Remove old and unusable snapshots", [this] {
+    CLI::App* prune = add(group, "prune", "Remove old and unusable snapshots that are not in use", [this] {
       retention_.older_than = parse_flag("--older-than", older_than_, parse_duration);
-      return offline::prune(store(), retention_);
+      return offline::prune(store(), retention_, dry_run_);
     });
     prune->add_option("--keep", retention_.keep, "The newest usable ones of each worker that stay")
         ->check(CLI::Range(0, 1 << 20).description(""))
         ->capture_default_str();
     prune->add_option("--older-than", older_than_, "Of the others, remove only those of this age, such as 7d");
     prune->add_option("--worker", retention_.worker, "Only this worker's");
+    prune->add_flag("--dry-run", dry_run_, "Say what would be removed, and remove nothing");
   }
 
   // For the help alone: exec_if_delegated() has taken these commands before they could be parsed.
@@ -208,6 +228,7 @@ class CommandLine {
   cli::Target target() const { return {StateFolder::choose(state_dir_, snapshot_dir_), json_}; }
   snapshot_cli::Options store() const {
     return {target().state.snapshots(), json_, cli::host_identity,
+            [this] { return cli::configured_identities(target()); },
             [this](const Snapshot& snapshot) { return cli::live_regions(target(), snapshot); }};
   }
 
@@ -226,6 +247,8 @@ class CommandLine {
   std::string device_;
   bool force_ = false;
   bool exec_ = false;
+  bool cold_ = false;
+  bool dry_run_ = false;
   Retention retention_;
   std::string older_than_ = "0";
   int count_ = 0;

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -25,6 +26,7 @@ class Follower {
     read_on();
     if (latest && (!file_ || inode_of(latest) != inode_of(file_))) {
       file_ = std::move(latest);
+      unfinished_ += '\n';  // the earlier file may end in half a line
       read_on();
     }
     std::string lines = unfinished_.substr(0, unfinished_.rfind('\n') + 1);
@@ -50,16 +52,20 @@ class Follower {
   std::string unfinished_;
 };
 
-void give_last(std::string_view text, size_t count, const std::function<void(std::string_view)>& on_line) {
-  std::vector<std::string_view> lines = split(text, '\n');
-  std::erase(lines, "");
-  for (size_t i = count == 0 || count > lines.size() ? 0 : lines.size() - count; i < lines.size(); ++i)
-    on_line(lines[i]);
+void give_last(std::string_view text, size_t count, const std::function<void(std::string_view)>& on_line,
+               const std::function<bool(std::string_view)>& wanted) {
+  const std::vector<std::string_view> lines = split(text, '\n');
+  std::vector<std::string_view> latest_first;
+  for (auto line = lines.rbegin(); line != lines.rend() && (count == 0 || latest_first.size() < count); ++line) {
+    if (!line->empty() && (!wanted || wanted(*line))) latest_first.push_back(*line);
+  }
+  std::for_each(latest_first.rbegin(), latest_first.rend(), on_line);
 }
 
 }  // namespace
 
-void tail(const fs::path& path, size_t count, bool follow, const std::function<void(std::string_view)>& on_line) {
+void tail(const fs::path& path, size_t count, bool follow, const std::function<void(std::string_view)>& on_line,
+          const std::function<bool(std::string_view)>& wanted) {
   const UniqueFd changes(follow ? ::inotify_init1(IN_CLOEXEC) : -1);
   if (follow && ::inotify_add_watch(changes.get(), path.parent_path().c_str(), IN_MODIFY | IN_CREATE) < 0) {
     fail_errno("cannot watch {}", path.parent_path().string());
@@ -67,11 +73,11 @@ void tail(const fs::path& path, size_t count, bool follow, const std::function<v
   Follower follower(path);
   const fs::path previous = LogFile::previous(path);
   const std::string earlier = fs::exists(previous) ? read_file(previous) : "";
-  give_last(earlier + follower.new_lines(), count, on_line);
+  give_last(earlier + follower.new_lines(), count, on_line, wanted);
 
   std::array<char, 4096> notices{};
   while (follow && ::read(changes.get(), notices.data(), notices.size()) > 0)
-    give_last(follower.new_lines(), 0, on_line);
+    give_last(follower.new_lines(), 0, on_line, wanted);
 }
 
 }  // namespace stoker

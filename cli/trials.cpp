@@ -11,6 +11,7 @@
 #include "base/mapping.h"
 #include "base/text.h"
 #include "cli/probe.h"
+#include "cli/snapshot/criu_check.h"
 #include "ipc/channel.h"
 #include "supervisor/async/loop.h"
 #include "supervisor/async/wait.h"
@@ -180,7 +181,7 @@ class Examination {
       return false;
     }
     findings_.push_back({.name = "privileges", .detail = "namespaces can be created"});
-    if (const std::string why = loop_.run(why_no_snapshots()); !why.empty()) {
+    if (const std::string why = why_no_snapshots_now(loop_); !why.empty()) {
       lack_snapshots("criu", why);
       return false;
     }

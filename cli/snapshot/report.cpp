@@ -167,6 +167,7 @@ Json summary(const Assessed& assessed) {
   json["bytes"] = snapshot.bytes;
   json["region_bytes"] = region_bytes(snapshot.saved_regions);
   json["created"] = format_time(snapshot.manifest.created);
+  json["automatic"] = snapshot.origin == Origin::kAutomatic;
   json["usable"] = why_not.empty();
   json["reason"] = why_not;
   json["reasons"] = assessed.reasons;

@@ -10,12 +10,12 @@
 #include "base/background.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "cli/snapshot/archive.h"
+#include "cli/snapshot/criu_check.h"
 #include "cli/snapshot/report.h"
 #include "cli/snapshot/transfer.h"
 #include "supervisor/async/loop.h"
-#include "supervisor/snapshot/archive.h"
 #include "supervisor/snapshot/checksum.h"
-#include "supervisor/snapshot/criu.h"
 #include "supervisor/snapshot/saved_regions.h"
 #include "supervisor/snapshot/staleness.h"
 
@@ -36,20 +36,41 @@ Json object_of(const char* key, Json value) {
   return json;
 }
 
-Assessed assess(const Options& options, Snapshot snapshot) {
-  Identity identity = snapshot.manifest.info.identity;
+using Configured = std::optional<std::map<std::string, Identity>>;
+
+Configured ask_for_config(const Options& options) {
+  return options.configured_identities ? options.configured_identities() : std::nullopt;
+}
+
+// A snapshot may move to another device of the same kind, so the device's name is left to `host_identity`.
+Assessed assess(const Options& options, Snapshot snapshot, const Configured& configured = {}) {
+  const SnapshotInfo& info = snapshot.manifest.info;
+  const bool is_unknown = configured && snapshot.damage.empty() && !configured->contains(info.worker);
+  Identity identity = info.identity;
+  if (configured && configured->contains(info.worker) && !configured->at(info.worker).empty()) {
+    identity = configured->at(info.worker);
+    if (info.identity.contains("device") && identity.contains("GPU") == info.identity.contains("GPU")) {
+      identity["device"] = info.identity.at("device");
+    }
+  }
   if (options.host_identity && snapshot.damage.empty()) {
-    for (const auto& [name, value] : options.host_identity(snapshot.manifest.info)) identity[name] = value;
+    for (const auto& [name, value] : options.host_identity(info)) {
+      if (info.identity.contains(name) && identity[name] == info.identity.at(name)) identity[name] = value;
+    }
   }
   std::vector<std::string> reasons = every_reason_why_stale(snapshot, identity);
+  if (is_unknown) reasons.emplace_back("belongs to a worker that the running config lacks");
   return {std::move(snapshot), std::move(reasons)};
 }
 
-// Also tries this host's CRIU and privileges, which takes too long for a list.
-Assessed assess_with_criu(const Options& options, Snapshot snapshot) {
-  Assessed assessed = assess(options, std::move(snapshot));
-  const std::string lack = EventLoop().run(why_no_snapshots());
-  wait_for_background(kNever);
+// Tries this host's CRIU and privileges.
+Assessed with_criu(Assessed assessed) {
+  static const std::string lack = [] {
+    EventLoop loop;
+    std::string reason = why_no_snapshots_now(loop);
+    wait_for_background(kNever);
+    return reason;
+  }();
   if (!lack.empty()) assessed.reasons.push_back("needs CRIU and its privileges: " + lack);
   return assessed;
 }
@@ -57,7 +78,7 @@ Assessed assess_with_criu(const Options& options, Snapshot snapshot) {
 void warn(const std::string& text) { static_cast<void>(std::fputs(formatted("stoker: {}\n", text).c_str(), stderr)); }
 
 std::vector<RegionHandle> regions_to_export(const Options& options, const Snapshot& snapshot) {
-  if (!snapshot.damage.empty() || !snapshot.set_aside.empty()) return {};  // the export says so
+  if (!snapshot.damage.empty()) return {};  // the export says so
   if (reloads_its_regions(snapshot)) {
     warn("--regions adds nothing: the built-in engine loads its weights from the model's files");
     return {};
@@ -74,37 +95,43 @@ std::vector<RegionHandle> regions_to_export(const Options& options, const Snapsh
   return options.live_regions(snapshot);
 }
 
-int report_removed(const Options& options, const std::vector<Snapshot>& removed) {
+int report_removed(const Options& options, const std::vector<Snapshot>& removed, bool dry_run = false) {
   Json ids = Json::array();
   std::string text = removed.empty() ? "nothing to remove\n" : "";
   for (const Snapshot& snapshot : removed) {
     ids.push_back(snapshot.id);
-    text += formatted("removed snapshot {} ({})\n", snapshot.id, format_bytes(snapshot.bytes));
+    text += formatted("{} snapshot {} ({})\n", dry_run ? "would remove" : "removed", snapshot.id,
+                      format_bytes(snapshot.bytes));
   }
-  print(options, object_of("removed", std::move(ids)), text);
+  print(options, object_of(dry_run ? "would_remove" : "removed", std::move(ids)), text);
   return EXIT_SUCCESS;
 }
 
 }  // namespace
 
-int list(const Options& options) {
+int list(const Options& options, const std::string& worker) {
   const SnapshotStore store(options.store);
   store.sweep();  // of what a killed import left
   Json snapshots = Json::array();
   std::vector<Row> rows{list_heading()};
+  const Configured configured = ask_for_config(options);
   for (Snapshot& snapshot : store.list()) {
-    const Assessed assessed = assess(options, std::move(snapshot));
+    if (!worker.empty() && snapshot.manifest.info.worker != worker) continue;
+    Assessed assessed = assess(options, std::move(snapshot), configured);
+    if (assessed.reasons.empty()) assessed = with_criu(std::move(assessed));
     snapshots.push_back(summary(assessed));
     rows.push_back(list_row(assessed));
   }
-  const std::string text = snapshots.empty() ? formatted("no snapshots in {}\n", store.folder().string()) : table(rows);
+  const std::string whose = worker.empty() ? "" : " of " + one_line(worker);
+  const std::string text =
+      snapshots.empty() ? formatted("no snapshots{} in {}\n", whose, store.folder().string()) : table(rows);
   print(options, object_of("snapshots", std::move(snapshots)), text);
   return EXIT_SUCCESS;
 }
 
 int inspect(const Options& options, const std::string& id) {
   const SnapshotStore store(options.store);
-  const Assessed assessed = assess_with_criu(options, store.find(id));
+  const Assessed assessed = with_criu(assess(options, store.find(id), ask_for_config(options)));
   const std::vector<RestoreRecord> history = store.history(assessed.snapshot);
   print(options, details(assessed, history), table(detail_rows(assessed, history)));
   return EXIT_SUCCESS;
@@ -157,8 +184,8 @@ int remove(const Options& options, const std::string& id) {
   return report_removed(options, {snapshot});
 }
 
-int prune(const Options& options, const Retention& rule) {
-  return report_removed(options, stoker::prune(SnapshotStore(options.store), rule));
+int prune(const Options& options, const Retention& rule, bool dry_run) {
+  return report_removed(options, stoker::prune(SnapshotStore(options.store), rule, dry_run), dry_run);
 }
 
 int export_to(const Options& options, const std::string& id, const std::string& file, bool with_regions) {
@@ -198,7 +225,7 @@ int import_from(const Options& options, const std::string& file) {
   } catch (const Error& error) {
     fail("cannot import {}: {}", piped ? "the archive" : one_line(file), one_line(error.what()));
   }
-  const Assessed assessed = assess_with_criu(options, std::move(snapshot));
+  const Assessed assessed = with_criu(assess(options, std::move(snapshot)));
   print(options, summary(assessed),
         formatted("imported snapshot {}{}; {}\n", assessed.snapshot.id,
                   has_saved_regions(assessed.snapshot) ? " with its regions" : "", verdict(assessed)));

@@ -30,8 +30,8 @@ struct Wiring {
   bool private_network = false;
 };
 
-// Empty if `isolated` and `private_network` will work, or else one line that says why not. The first call takes about
-// a millisecond, and later ones nothing.
-const std::string& why_no_namespaces();
+// Empty if `isolated` and `private_network` will work, or else one line that says why not. A call takes about a
+// millisecond until one has succeeded, and later ones nothing.
+std::string why_no_namespaces();
 
 }  // namespace stoker

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <future>
 
 #include "base/error.h"
@@ -46,19 +47,19 @@ void enter_namespaces(bool private_network) {
   if (::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) != 0) fail_errno("cannot make private mounts");
 }
 
-const std::string& why_no_namespaces() {
-  static const std::string reason = [] {
-    try {
-      std::async(std::launch::async, [] {
-        enter_namespaces(true);
-        raise_loopback();  // which needs a capability of its own
-      }).get();
-      return std::string();
-    } catch (const Error& error) {
-      return formatted("{}; run as root, and start a container with --privileged", error.what());
-    }
-  }();
-  return reason;
+std::string why_no_namespaces() {
+  static std::atomic<bool> have_worked = false;
+  if (have_worked) return {};
+  try {
+    std::async(std::launch::async, [] {
+      enter_namespaces(true);
+      raise_loopback();  // which needs a capability of its own
+    }).get();
+  } catch (const Error& error) {
+    return formatted("{}; run as root, and start a container with --privileged", error.what());
+  }
+  have_worked = true;
+  return {};
 }
 
 UniqueFd mount_private_folders() {

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/units.h"
 #include "supervisor/async/link.h"
 #include "supervisor/async/wait.h"
 #include "supervisor/process/init_process.h"
@@ -18,6 +19,14 @@
 
 namespace stoker {
 namespace {
+
+constexpr Duration kAnswerLimit = std::chrono::seconds(60);  // for the init to start, or to start a program
+constexpr Duration kEndLimit = std::chrono::seconds(5);      // for the init to end, before it is killed
+constexpr Duration kPromptInterval = std::chrono::milliseconds(200);
+
+void send_signal(const UniqueFd& pidfd, int number) {
+  if (pidfd) ::syscall(SYS_pidfd_send_signal, pidfd.get(), number, nullptr, 0);
+}
 
 uint64_t inode_of(const UniqueFd& fd) {
   struct stat status{};
@@ -54,6 +63,42 @@ struct Sandbox::State {
     init_watch.want(true, false);
   }
 
+  // The init's report of the main process's end may never come, so the process is watched directly too.
+  void watch_main(pid_t pid, UniqueFd pidfd) {
+    main_pid = pid;
+    main_pidfd = std::move(pidfd);
+    FdWatch& watch = main_watch.emplace(main_pidfd.get(), [this] {
+      main_watch.reset();
+      if (!tool_running) expect_end();
+    });
+    watch.want(true, false);
+  }
+
+  void expect_end() {
+    must_end_by = std::min(must_end_by, after(kEndLimit));
+    prompt_init();
+  }
+
+  // Anyone may stop the init. While a report from it is due, it is continued again and again. If it is overdue to end,
+  // it is killed, but only after its processes: gone() promises that they have ended.
+  void prompt_init() {
+    if (is_gone()) return;
+    send_signal(init_pidfd, SIGCONT);
+    if (Clock::now() >= must_end_by) {
+      const std::vector<pid_t> living = pids();
+      for (const pid_t pid : living) ::kill(pid, SIGKILL);
+      if (living.empty()) send_signal(init_pidfd, SIGKILL);
+    }
+    if (main_pid == 0 || tool_running || must_end_by != kNever) prompt.set(after(kPromptInterval));
+  }
+
+  std::vector<pid_t> pids() const {
+    if (is_gone()) return {};
+    std::vector<pid_t> all = descendants(init.pid());
+    std::erase_if(all, [](pid_t pid) { return !is_alive(pid); });
+    return all;
+  }
+
   void wire(std::vector<FdPair> pairs, bool private_network) {
     for (FdPair& channel : pairs) {
       wiring.channel_inodes.push_back(inode_of(channel.second));
@@ -67,7 +112,12 @@ struct Sandbox::State {
     inner_ends.push_back(std::move(pipe.second));
   }
 
-  void send(const init::Request& request) { link.send(encode(request)); }
+  void send(const init::Request& request) {
+    link.send(encode(request));
+    if (std::holds_alternative<init::Kill>(request)) return expect_end();
+    prompt_init();
+  }
+
   bool is_gone() const { return init.pid() == 0; }
 
   void on_frame(Frame frame) {
@@ -88,8 +138,7 @@ struct Sandbox::State {
       failure.emplace("the process ended as it started");
       return;
     }
-    main_pid = static_cast<pid_t>(pid);
-    main_pidfd = std::move(report.pidfd);
+    watch_main(static_cast<pid_t>(pid), std::move(report.pidfd));
   }
 
   void on(const init::Ended& report) {
@@ -116,7 +165,7 @@ struct Sandbox::State {
 
   // Waits until `holds()`, and throws if it no longer can.
   template <typename Predicate>
-  Task<bool> expect(Predicate holds, Instant deadline = kNever) {
+  Task<bool> expect(Predicate holds, Instant deadline) {
     while (!holds()) {
       if (failure) throw Error(*failure);
       if (Clock::now() >= deadline) co_return false;
@@ -125,8 +174,15 @@ struct Sandbox::State {
     co_return true;
   }
 
-  Task<bool> expect_main() {
-    return expect([this] { return main_pid != 0; });
+  template <typename Predicate>
+  Task<> expect_answer(Predicate answered) {
+    prompt_init();
+    const bool in_time = co_await expect(answered, after(kAnswerLimit));
+    if (!in_time) fail("stoker-init did not answer within {}", format_duration(kAnswerLimit));
+  }
+
+  Task<> expect_main() {
+    return expect_answer([this] { return main_pid != 0; });
   }
 
   Child init;
@@ -135,6 +191,8 @@ struct Sandbox::State {
   int control_fd;  // the link's
   Link link;       // its closing tells the init to kill everything
   Condition changed;
+  Timer prompt{[this] { prompt_init(); }};
+  Instant must_end_by = kNever;
 
   WallClock::time_point created = WallClock::now();
   int64_t kills_at_start = out_of_memory_kills();
@@ -147,6 +205,7 @@ struct Sandbox::State {
   bool ready = false;
   pid_t main_pid = 0;
   UniqueFd main_pidfd;
+  std::optional<FdWatch> main_watch;
   std::optional<ExitStatus> main_status;
   bool tool_running = false;
   std::optional<ExitStatus> tool_status;
@@ -155,7 +214,11 @@ struct Sandbox::State {
 
 Sandbox::Sandbox(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
-Sandbox::~Sandbox() { signal(SIGKILL); }
+// The kernel ends a namespace's processes with its init. An init without one must run, to hunt them down.
+Sandbox::~Sandbox() {
+  signal(SIGKILL);
+  send_signal(state_->init_pidfd, state_->shared_memory ? SIGKILL : SIGCONT);
+}
 
 Task<std::unique_ptr<Sandbox>> Sandbox::create(Launch surroundings) {
   Task<InitProcess> spawning = in_thread([surroundings] { return spawn_init(surroundings); });
@@ -165,7 +228,8 @@ Task<std::unique_ptr<Sandbox>> Sandbox::create(Launch surroundings) {
       new Sandbox(std::make_unique<State>(std::move(started.child), std::move(pidfd), std::move(started.control))));
   State& state = *sandbox->state_;
   state.wire(std::move(started.channels), surroundings.isolated && surroundings.private_network);
-  co_await state.expect([&state] { return state.ready; });
+  Task<> starting = state.expect_answer([&state] { return state.ready; });
+  co_await starting;
   co_return sandbox;
 }
 
@@ -226,8 +290,7 @@ std::unique_ptr<Sandbox> Sandbox::inherit(const Json& saved, const std::function
     auto state = std::make_unique<State>(Child(saved.at("init_pid").get<pid_t>()), descriptor("init_pidfd"),
                                          descriptor("control"));
     state->ready = true;
-    state->main_pid = saved.at("pid");
-    state->main_pidfd = descriptor("pidfd");
+    state->watch_main(saved.at("pid"), descriptor("pidfd"));
     state->shared_memory = descriptor("shared_memory");
     state->created = WallClock::time_point(std::chrono::nanoseconds(saved.at("created_ns").get<int64_t>()));
     state->kills_at_start = saved.at("explained_kills");
@@ -269,12 +332,7 @@ Task<std::optional<ExitStatus>> Sandbox::tool_exited(Instant deadline) {
 
 pid_t Sandbox::pid() const { return state_->main_pid; }
 
-std::vector<pid_t> Sandbox::pids() const {
-  if (state_->is_gone()) return {};
-  std::vector<pid_t> all = descendants(state_->init.pid());
-  std::erase_if(all, [](pid_t pid) { return !is_alive(pid); });
-  return all;
-}
+std::vector<pid_t> Sandbox::pids() const { return state_->pids(); }
 
 UniqueFd Sandbox::take_channel(int index) { return std::move(state_->channels.at(index)); }
 UniqueFd Sandbox::take_output() { return std::move(state_->output); }
@@ -286,9 +344,7 @@ UniqueFd Sandbox::shared_memory() const {
   return state_->shared_memory ? duplicate(state_->shared_memory.get()) : UniqueFd();
 }
 
-void Sandbox::signal(int number) {
-  if (state_->main_pidfd) ::syscall(SYS_pidfd_send_signal, state_->main_pidfd.get(), number, nullptr, 0);
-}
+void Sandbox::signal(int number) { send_signal(state_->main_pidfd, number); }
 
 // The init is asked rather than killed, so that a process that was already dying still has its real status reported.
 void Sandbox::kill() {

@@ -20,6 +20,7 @@ namespace stoker {
 
 // One instance's process tree, under stoker-init. The tree ends when its main process does, when this object goes, and
 // when the supervisor dies. It has a session of its own, so a terminal's signals do not reach it.
+// An init that has been stopped is continued, and one that still does not answer is killed.
 //
 // It belongs to the loop's thread, and must outlive the tasks that it returns.
 class Sandbox {

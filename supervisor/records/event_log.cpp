@@ -1,8 +1,15 @@
 #include "supervisor/records/event_log.h"
 
+#include <fstream>
+
 #include "base/json.h"
 
 namespace stoker {
+
+EventLog::EventLog(const fs::path& path) : file_(path) {
+  std::ifstream earlier(path);
+  if (earlier.seekg(-1, std::ios::end) && earlier.get() != '\n') file_.append("");
+}
 
 void EventLog::record(const std::string& worker, std::string_view event, std::optional<LogLevel> level,
                       const std::string& message, const Json& details) {

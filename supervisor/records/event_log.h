@@ -13,7 +13,8 @@ namespace stoker {
 // The durable record of what happened to the workers: one JSON object a line.
 class EventLog {
  public:
-  explicit EventLog(fs::path path) : file_(std::move(path)) {}
+  // If a power cut or a full disk has left half a line at the end of the file, that line is ended.
+  explicit EventLog(const fs::path& path);
 
   // Writes "time", "worker", "event" and "message", then the members of `details`. With a level, the message is
   // logged too.

@@ -31,7 +31,7 @@ class Launcher {
   Task<Claim> bring_up_from(std::string snapshot_id, Attempt& attempt);
 
   // Starts an instance for the purpose, dumps it, and proves the snapshot by restoring it.
-  Task<Snapshot> take_snapshot();
+  Task<Snapshot> take_snapshot(Origin origin);
   // Takes one unless the store has one that will do.
   Task<> ensure_snapshot();
 
@@ -47,6 +47,7 @@ class Launcher {
   std::vector<Route> order() const { return order_routes(context_.config.recovery, times_); }
   const RouteTimes& times() const { return times_; }
   const std::string& snapshot_id() const { return snapshots_.id(); }
+  bool is_prepared() const { return stamps_.has_value(); }
   uint64_t snapshot_bytes() const { return snapshots_.bytes(); }
   // These are empty if the route can be taken now, and if this host and program allow it at all.
   std::string why_unavailable(Route route) const;
@@ -74,7 +75,7 @@ class Launcher {
   Task<Claim> start_through_snapshot(Attempt& attempt);
   Task<std::string> provide_regions(const Snapshot& snapshot, Phases& phases);
   Task<> look_for_hazards(Instance& instance);
-  Task<Snapshot> dump(Claim donor, Phases& phases);
+  Task<Snapshot> dump(Claim donor, Phases& phases, Origin origin);
   Task<> check_canary(Instance& instance, Phases& phases);
 
   WorkerContext& context_;

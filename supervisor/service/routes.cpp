@@ -159,7 +159,7 @@ Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
   co_await look_for_hazards(*original);
   if (!why_no_checkpoint_.empty()) co_return original;
   try {
-    const Snapshot snapshot = co_await dump(std::move(original), attempt.phases);
+    const Snapshot snapshot = co_await dump(std::move(original), attempt.phases, Origin::kAutomatic);
     co_return co_await restore(snapshot, Role::kActive, attempt, false);
   } catch (const Error& error) {
     attempt.phases.end("failed_snapshot");
@@ -170,21 +170,21 @@ Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
   co_return co_await start_cold(Role::kActive, attempt.phases);
 }
 
-Task<Snapshot> Launcher::take_snapshot() {
+Task<Snapshot> Launcher::take_snapshot(Origin origin) {
   Attempt attempt;
   co_await prepare(attempt.phases, false);
   if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail_input("{}", why);
   Claim donor = co_await start_cold(Role::kDonor, attempt.phases);
   co_await look_for_hazards(*donor);
   if (!why_no_checkpoint_.empty()) fail_input("{}", why_no_checkpoint_);
-  Snapshot snapshot = co_await dump(std::move(donor), attempt.phases);
+  Snapshot snapshot = co_await dump(std::move(donor), attempt.phases, origin);
   co_await restore(snapshot, Role::kDonor, attempt, false);
   co_return snapshot;
 }
 
 Task<> Launcher::ensure_snapshot() {
   const SnapshotKeeper::WarmUp warm_up = co_await snapshots_.take_turn_to_warm_up();
-  if (snapshots_.id().empty()) co_await take_snapshot();
+  if (snapshots_.id().empty()) co_await take_snapshot(Origin::kAutomatic);
 }
 
 Task<Claim> Launcher::bring_up_from(std::string snapshot_id, Attempt& attempt) {
@@ -202,10 +202,10 @@ Task<> Launcher::look_for_hazards(Instance& instance) {
   report_missing_routes();
 }
 
-Task<Snapshot> Launcher::dump(Claim donor, Phases& phases) {
+Task<Snapshot> Launcher::dump(Claim donor, Phases& phases, Origin origin) {
   const Duration warm_up = Clock::now() - donor->created();
   co_await donor->suspend(phases);
-  Snapshot snapshot = co_await snapshots_.write(*donor, warm_up);
+  Snapshot snapshot = co_await snapshots_.write(*donor, warm_up, origin);
   phases.end("dump");
   co_return snapshot;
 }

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "supervisor/instance/placement.h"
+#include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/staleness.h"
 #include "supervisor/snapshot/warm_up_lock.h"
 
@@ -59,6 +60,7 @@ Search search(const SnapshotStore& store, const Wanted& wanted, const std::strin
     if (why.empty() && snapshot.id != preferred && wanted.tuned_since(snapshot))
       why = "is from before the worker was tuned";
     if (why.empty()) {
+      store.pin(snapshot);
       result.found = std::move(snapshot);
       break;
     }
@@ -79,10 +81,12 @@ Task<std::optional<Snapshot>> SnapshotKeeper::find() {
         }
       });
   Search result = co_await searching;
-  id_ = result.found ? result.found->id : "";
   if (result.found) {
+    id_ = result.found->id;
+    pin_ = result.found->pin;
     bytes_ = result.found->bytes;
   } else {
+    forget();
     if (!result.problem.empty() && result.problem != problem_) {
       log_warning("{}: cannot restore: {}", context_.config.name, result.problem);
     }
@@ -96,6 +100,7 @@ Task<Snapshot> SnapshotKeeper::find(std::string id) {
     Snapshot snapshot = store.find(id);
     const std::string why = wanted.why_not(snapshot);
     if (!why.empty()) fail("snapshot {} {}", snapshot.id, why);
+    store.pin(snapshot);
     return snapshot;
   });
   co_return co_await finding;
@@ -123,16 +128,16 @@ Task<SnapshotKeeper::WarmUp> SnapshotKeeper::take_turn_to_warm_up() {
 }
 
 void SnapshotKeeper::prune() {
-  const size_t keep = context_.host.config.keep_snapshots;
-  if (keep == 0) return;
-  pruning_.spawn(
-      in_thread([store = context_.host.snapshots, rule = Retention{.keep = keep, .worker = context_.config.name}] {
-        stoker::prune(store, rule);
-      }));
+  const Retention rule{.keep = static_cast<size_t>(context_.host.config.keep_snapshots),
+                       .worker = context_.config.name};
+  pruning_.spawn(in_thread([store = context_.host.snapshots, rule] {
+    const std::vector<Snapshot> all = store.list();
+    remove_unused(store, rule.keep == 0 ? superseded(all, rule.worker) : expired(all, rule, WallClock::now()));
+  }));
 }
 
-Task<Snapshot> SnapshotKeeper::write(Instance& suspended, Duration warm_up) {
-  DumpRequest request;
+Task<Snapshot> SnapshotKeeper::write(Instance& suspended, Duration warm_up, Origin origin) {
+  DumpRequest request{.origin = origin};
   request.info.worker = context_.config.name;
   request.info.identity = runtime_.identity();
   request.info.gpu_uuid = context_.place().gpu_uuid();
@@ -144,19 +149,29 @@ Task<Snapshot> SnapshotKeeper::write(Instance& suspended, Duration warm_up) {
   context_.host.events.record(context_.config.name, "snapshot", LogLevel::kInfo,
                               formatted("wrote snapshot {} ({})", snapshot.id, format_bytes(snapshot.bytes)),
                               {{"snapshot", snapshot.id}, {"bytes", snapshot.bytes}});
-  co_return snapshot;
+  Task<Snapshot> pinning = in_thread([store = context_.host.snapshots, snapshot]() mutable {
+    store.pin(snapshot);
+    return snapshot;
+  });
+  co_return co_await pinning;
 }
 
 void SnapshotKeeper::use(const Snapshot& snapshot) {
   id_ = snapshot.id;
+  pin_ = snapshot.pin;
   bytes_ = snapshot.bytes;
   failures_ = 0;
+}
+
+void SnapshotKeeper::forget() {
+  id_.clear();
+  pin_.reset();
 }
 
 Task<> SnapshotKeeper::note_failure(Snapshot snapshot, std::string reason, bool for_good) {
   if (!for_good && ++failures_ < kFailuresToSetAside) co_return;
   failures_ = 0;
-  if (id_ == snapshot.id) id_.clear();
+  if (id_ == snapshot.id) forget();
   problem_ = formatted("snapshot {} was set aside: {}", snapshot.id, reason);
   context_.host.events.record(context_.config.name, "set_aside", LogLevel::kWarning, problem_,
                               {{"snapshot", snapshot.id}});

@@ -25,12 +25,14 @@ class SnapshotKeeper {
   // Ends with a find(). One that holds the turn for longer than a start may take is not waited for.
   Task<WarmUp> take_turn_to_warm_up();
 
-  Task<Snapshot> write(Instance& suspended, Duration warm_up);
+  // `origin` is kUser for `snapshot create`: Stoker never removes such a snapshot by default.
+  Task<Snapshot> write(Instance& suspended, Duration warm_up, Origin origin);
+  // For a snapshot that find() or write() gave. It counts as in use until another does, or this keeper goes.
   void use(const Snapshot& snapshot);
-  void forget() { id_.clear(); }
-  // Removes, in the background, the worker's snapshots beyond `keep_snapshots`.
+  void forget();
+  // Removes, in the background, the worker's snapshots that are superseded, or else those beyond `keep_snapshots`.
   void prune();
-  // Sets it aside if it failed for a reason that will not pass, or has now failed several times in a row.
+  // Sets it aside for this host if it failed for a reason that will not pass, or has now failed several times in a row.
   Task<> note_failure(Snapshot snapshot, std::string reason, bool for_good);
 
   const std::string& id() const { return id_; }  // empty if none is known to be good
@@ -41,6 +43,7 @@ class SnapshotKeeper {
   WorkerContext& context_;
   Runtime& runtime_;
   std::string id_;
+  std::shared_ptr<UniqueFd> pin_;
   std::string problem_ = "none has been taken yet";
   uint64_t bytes_ = 0;
   int failures_ = 0;

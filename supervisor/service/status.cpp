@@ -97,6 +97,7 @@ Json Worker::status() const {
               {"last_recovery", last_recovery_ ? *last_recovery_ : Json()},
               {"failure", state_ == WorkerState::kReady || last_failure_.empty() ? Json() : Json(last_failure_)},
               {"snapshot", launcher_.snapshot_id().empty() ? Json() : Json(launcher_.snapshot_id())},
+              {"identity", launcher_.is_prepared() ? Json(runtime_->identity()) : Json()},
               {"routes", Json::array()},
               {"regions", describe_regions(context_)},
               {"requests", {{"running", gate_.inside()}, {"waiting", gate_.waiting()}}},

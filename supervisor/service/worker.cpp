@@ -226,7 +226,7 @@ Task<Snapshot> Worker::create_snapshot() {
 
 Task<> Worker::snapshot_into(std::shared_ptr<Snapshot> result) {
   co_await until_serving(1);
-  *result = co_await launcher_.take_snapshot();
+  *result = co_await launcher_.take_snapshot(Origin::kUser);
 }
 
 Task<> Worker::replace_replicas(std::string snapshot_id) {

@@ -1,9 +1,8 @@
 # The store alone is enough for the commands that need no supervisor.
 stoker_library(stoker_snapshot_store
-  SOURCES archive.cpp checksum.cpp dependencies.cpp folders.cpp manifest.cpp saved_regions.cpp staleness.cpp store.cpp
-          tar.cpp warm_up_lock.cpp
-  PUBLIC stoker_ipc stoker_procfs
-  PRIVATE dep::zstd)
+  SOURCES checksum.cpp dependencies.cpp folders.cpp manifest.cpp retention.cpp saved_regions.cpp staleness.cpp store.cpp
+          warm_up_lock.cpp
+  PUBLIC stoker_ipc stoker_procfs)
 
 stoker_library(stoker_snapshot
   SOURCES addresses.cpp criu.cpp criu_image.cpp dump.cpp forked.cpp memory_extract.cpp memory_fill.cpp rebind.cpp

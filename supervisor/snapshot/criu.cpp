@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
-#include <optional>
 
 #include "base/error.h"
 #include "base/install.h"
@@ -64,23 +64,32 @@ std::vector<fs::path> candidates() {
   return programs;
 }
 
-// At this verbosity the check's log gives the version too.
+bool was_killed_from_outside(const ExitStatus& status) {
+  return status.signal != 0 && status.signal != SIGSEGV && status.signal != SIGABRT && status.signal != SIGILL &&
+         status.signal != SIGBUS && status.signal != SIGSYS;
+}
+
+// Throws a bad-input Error if the program cannot work here, and another Error if the check gave no verdict. At this
+// verbosity the check's log gives the version too.
 Task<Criu> check(fs::path program) {
   const std::vector<std::string> argv{program, "check", "--no-default-config", "-v3"};
   const RunOptions like_a_dump{.isolated = true};  // a container's own /proc/sys is read-only
-  const ProgramResult result = co_await run_program(argv, after(30s), like_a_dump);
+  const ProgramResult result = co_await run_program(argv, after(15s), like_a_dump);
+  if (was_killed_from_outside(result.status)) fail("`{} check` {}", program.string(), result.status.describe());
   if (!result.status.ok())
-    fail("{} does not work here: {}", program.string(), first_errors(result.status, result.errors));
+    fail_input("{} does not work here: {}", program.string(), first_errors(result.status, result.errors));
   constexpr std::string_view kLabel = "Version: ";
   const size_t label = result.errors.find(kLabel);
-  if (label == std::string::npos) fail("{} is not CRIU", program.string());
+  if (label == std::string::npos) fail_input("{} is not CRIU", program.string());
   const size_t start = label + kLabel.size();
   const Criu criu{program, result.errors.substr(start, result.errors.find_first_of(" \n", start) - start)};
   co_return criu;
 }
 
-// Takes the first recent CRIU that works, or else the first older one.
+// Takes the first recent CRIU that works, or else the first older one. Only a success is remembered.
 Task<Search> search() {
+  thread_local Search known;
+  if (!known.found.program.empty()) co_return known;
   Search outcome{.why_none = why_no_namespaces()};
   if (!outcome.why_none.empty()) co_return outcome;
   std::string first_failure;
@@ -90,33 +99,26 @@ Task<Search> search() {
       if (outcome.found.program.empty() || is_recent(criu.version)) outcome.found = criu;
       if (is_recent(criu.version)) break;
     } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kBadInput) throw;
       if (first_failure.empty()) first_failure = error.what();
     }
   }
   if (outcome.found.program.empty()) {
     outcome.why_none = formatted("{}; {}", first_failure.empty() ? "CRIU is not installed" : first_failure, kHowToGet);
   }
+  known = outcome;
   co_return outcome;
-}
-
-Task<Search> search_once() {
-  thread_local std::optional<Search> known;
-  if (!known) {
-    Search outcome = co_await search();
-    known = std::move(outcome);
-  }
-  co_return known.value();
 }
 
 }  // namespace
 
 Task<std::string> why_no_snapshots() {
-  const Search outcome = co_await search_once();
+  const Search outcome = co_await search();
   co_return outcome.why_none;
 }
 
 Task<Criu> find_criu() {
-  const Search outcome = co_await search_once();
+  const Search outcome = co_await search();
   if (!outcome.why_none.empty()) throw Error(outcome.why_none);
   co_return outcome.found;
 }

@@ -12,8 +12,9 @@
 
 namespace stoker {
 
-// Empty if snapshots can be taken and restored here, or else one line that says why not and what to do. The first call
-// runs CRIU's own check, for some tens of milliseconds; later ones give the same answer at once.
+// Empty if snapshots can be taken and restored here, or else one line that says why not and what to do. It runs CRIU's
+// own check, for some tens of milliseconds, until that has succeeded once; after that it answers at once. Throws an
+// Error if the check gave no verdict, because it was killed or ran out of time; the next call may do better.
 Task<std::string> why_no_snapshots();
 
 struct Criu {

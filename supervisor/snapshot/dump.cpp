@@ -52,6 +52,7 @@ struct Dump {
     disarm_forked_children(pids, request.gpu_pids);
     memory_bytes = anonymous_bytes(pids);
     draft.emplace(store, memory_bytes);
+    record_origin(draft->folder(), request.origin);
   }
 
   // Once CRIU has ended them.

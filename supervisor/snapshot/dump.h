@@ -14,6 +14,7 @@ struct DumpRequest {
   SnapshotInfo info;
   std::vector<fs::path> depends_on;  // files, or folders of them; the files that the processes map are added
   std::vector<pid_t> gpu_pids;       // those that the driver has checkpointed, for gpu_pids() after a restore
+  Origin origin = Origin::kUser;
 };
 
 // Writes an isolated sandbox's processes to a new snapshot, which ends them. They must have detached their regions and

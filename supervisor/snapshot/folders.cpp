@@ -3,7 +3,10 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <unistd.h>
+
+#include <thread>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -17,9 +20,11 @@ namespace {
 // Locks are on files, not folders, because only those reach other hosts on NFS. Writers and readers of a folder share
 // its lock, and whoever deletes it has the lock alone.
 constexpr std::string_view kLockFile = ".lock";
+constexpr std::string_view kPinFile = ".in-use";  // whoever pins the snapshot shares its lock
+constexpr std::string_view kAutomaticFile = "automatic";
 constexpr std::string_view kDraftPrefix = ".draft-";
 constexpr std::string_view kRemovedFile = "removed";
-constexpr std::string_view kSetAsideFile = "set-aside";
+constexpr std::string_view kSetAsideFile = "set-aside";  // for every host; with a suffix, for one
 constexpr int kReadsOfTheDamaged = 3;
 
 bool is_there(const fs::path& path) { return ::access(path.c_str(), F_OK) == 0; }
@@ -30,14 +35,30 @@ bool is_named(const UniqueFd& file, const fs::path& path) {
   return ::fstat(file.get(), &opened) == 0 && ::lstat(path.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
 }
 
+fs::path set_aside_here_file(const fs::path& folder) {
+  utsname system{};
+  ::uname(&system);
+  return folder / formatted("{}-{:016x}", kSetAsideFile, hash_text(system.nodename).low);
+}
+
+// Like flock(), but it gives up with EWOULDBLOCK after a while, since the lock's holder may be a stopped process.
+bool lock_in_time(const UniqueFd& file, int operation) {
+  const Instant deadline = (operation & LOCK_NB) != 0 ? Clock::now() : after(std::chrono::seconds(10));
+  while (::flock(file.get(), operation | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK || Clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
 // Empty if it could not be had, and errno says why. A snapshot can be deleted and imported again during the wait, so
 // the lock counts only if its file still has the name.
-UniqueFd lock_folder(const fs::path& folder, int operation) {
-  const fs::path file = folder / kLockFile;
+UniqueFd lock_folder(const fs::path& folder, int operation, std::string_view name = kLockFile) {
+  const fs::path file = folder / name;
   const int access = (operation & LOCK_EX) != 0 ? O_RDWR : O_RDONLY;
   while (true) {
     UniqueFd lock(::open(file.c_str(), access | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
-    if (!lock || TEMP_FAILURE_RETRY(::flock(lock.get(), operation)) != 0) return {};
+    if (!lock || !lock_in_time(lock, operation)) return {};
     if (is_named(lock, file)) return lock;
   }
 }
@@ -96,7 +117,8 @@ Snapshot describe(Manifest manifest, const fs::path& folder) {
           .path = folder,
           .bytes = image_bytes(manifest) + region_bytes(regions),
           .manifest = std::move(manifest),
-          .saved_regions = std::move(regions)};
+          .saved_regions = std::move(regions),
+          .origin = is_there(folder / kAutomaticFile) ? Origin::kAutomatic : Origin::kUser};
 }
 
 Snapshot read_as_it_is(const fs::path& folder) {
@@ -110,8 +132,9 @@ Snapshot read_as_it_is(const fs::path& folder) {
     struct stat status{};
     if (::stat(folder.c_str(), &status) == 0) snapshot.manifest.created = WallClock::from_time_t(status.st_mtime);
   }
-  if (is_there(folder / kSetAsideFile)) {
-    const std::string reason = read_if_present(folder / kSetAsideFile);
+  for (const fs::path& marker : {folder / kSetAsideFile, set_aside_here_file(folder)}) {
+    if (!is_there(marker)) continue;
+    const std::string reason = read_if_present(marker);
     snapshot.set_aside = reason.empty() ? "the reason could not be recorded" : one_line(reason);
   }
   return snapshot;
@@ -190,9 +213,26 @@ void finish_removal(const fs::path& folder) {
 // The file's being there is what counts, and a full disk may have room for no more than that.
 void mark_set_aside(const fs::path& folder, std::string_view reason) {
   if (was_removed(folder)) return;
-  const UniqueFd marker = open_file(folder / kSetAsideFile, O_WRONLY | O_CREAT | O_TRUNC);
+  const UniqueFd marker = open_file(set_aside_here_file(folder), O_WRONLY | O_CREAT | O_TRUNC);
   if (::write(marker.get(), reason.data(), reason.size()) >= 0) ::fsync(marker.get());
   sync_folder(folder);
+}
+
+// An export leaves the marker out, so an import is the user's.
+void record_origin(const fs::path& folder, Origin origin) {
+  if (origin == Origin::kAutomatic) {
+    open_file(folder / kAutomaticFile, O_WRONLY | O_CREAT);
+  } else if (::unlink((folder / kAutomaticFile).c_str()) == 0) {
+    sync_folder(folder);
+  }
+}
+
+UniqueFd pin_folder(const fs::path& folder) { return lock_folder(folder, LOCK_SH, kPinFile); }
+
+std::optional<UniqueFd> lock_out_pins(const fs::path& folder) {
+  UniqueFd lock = lock_folder(folder, LOCK_EX | LOCK_NB, kPinFile);
+  if (!lock && errno == EWOULDBLOCK) return std::nullopt;
+  return lock;
 }
 
 void sweep_folders(const fs::path& store) {

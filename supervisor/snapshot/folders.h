@@ -36,6 +36,11 @@ void remove_folder(const fs::path& folder);
 // If the snapshot has been removed, waits for its last reader, and frees its name.
 void finish_removal(const fs::path& folder);
 void mark_set_aside(const fs::path& folder, std::string_view reason);
+void record_origin(const fs::path& folder, Origin origin);
+// A pin lasts as long as its descriptor. It is empty in a read-only store.
+UniqueFd pin_folder(const fs::path& folder);
+// Nothing if the snapshot is pinned. Otherwise pin_folder() waits while the descriptor is open.
+std::optional<UniqueFd> lock_out_pins(const fs::path& folder);
 void sweep_folders(const fs::path& store);
 
 // A snapshot that is being written. Nobody lists it, and it is deleted unless it is published.

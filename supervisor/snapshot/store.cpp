@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <map>
 #include <tuple>
 
 #include "base/error.h"
@@ -80,6 +79,10 @@ void SnapshotStore::remove(const Snapshot& snapshot) const {
   sweep();
 }
 
+void SnapshotStore::pin(Snapshot& snapshot) const {
+  snapshot.pin = std::make_shared<UniqueFd>(pin_folder(folder_ / snapshot.id));
+}
+
 void SnapshotStore::set_aside(const Snapshot& snapshot, std::string_view reason) const {
   mark_set_aside(folder_ / snapshot.id, reason);
 }
@@ -116,29 +119,6 @@ std::vector<RestoreRecord> SnapshotStore::history(const Snapshot& snapshot) cons
 
 void SnapshotStore::sweep() const {
   if (check_store(folder_)) sweep_folders(folder_);
-}
-
-std::vector<Snapshot> expired(const std::vector<Snapshot>& snapshots, const Retention& rule,
-                              WallClock::time_point now) {
-  std::map<std::tuple<std::string, std::string, std::string>, size_t> kept;
-  std::vector<Snapshot> going;
-  for (const Snapshot& snapshot : snapshots) {
-    const std::string& worker = snapshot.manifest.info.worker;
-    if (snapshot.newer_format || (!rule.worker.empty() && worker != rule.worker)) continue;
-    const bool usable = snapshot.damage.empty() && snapshot.set_aside.empty();
-    const Identity& identity = snapshot.manifest.info.identity;
-    const std::string gpu = identity.contains("GPU") ? identity.at("GPU") : "";
-    if (usable && kept[{worker, gpu, snapshot.manifest.host.machine}]++ < rule.keep) continue;
-    if (now - snapshot.manifest.created >= rule.older_than) going.push_back(snapshot);
-  }
-  return going;
-}
-
-std::vector<Snapshot> prune(const SnapshotStore& store, const Retention& rule) {
-  std::vector<Snapshot> going = expired(store.list(), rule, WallClock::now());
-  store.sweep();
-  for (const Snapshot& snapshot : going) store.remove(snapshot);
-  return going;
 }
 
 }  // namespace stoker

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,11 @@
 
 namespace stoker {
 
+enum class Origin : uint8_t {
+  kUser,       // a user created or imported it, or a Stoker that did not record origins wrote it
+  kAutomatic,  // a supervisor took it by itself, and may remove it when it is superseded
+};
+
 struct Snapshot {
   std::string id;
   fs::path path;
@@ -18,8 +24,10 @@ struct Snapshot {
   Manifest manifest;          // mostly empty if it could not be read
   std::string damage;         // why the manifest cannot be read or trusted, if so
   bool newer_format = false;  // then `damage` says so, but a newer Stoker may be using it
-  std::string set_aside;      // why it was set aside, if it was
+  std::string set_aside;      // why this host has set it aside, if it has
   std::vector<SavedRegion> saved_regions;
+  Origin origin = Origin::kUser;
+  std::shared_ptr<UniqueFd> pin;  // see SnapshotStore::pin()
 };
 
 struct RestoreRecord {
@@ -46,7 +54,10 @@ class SnapshotStore {
   // It goes from the list at once. Restores that have begun finish first, and the last of them frees the space.
   void remove(const Snapshot& snapshot) const;
 
-  // Keeps it for people to look at, but it is never restored again.
+  // Marks it as in use, for as long as any copy of `snapshot` lives. No process prunes a snapshot that is in use.
+  void pin(Snapshot& snapshot) const;
+
+  // This host never restores it again. Other hosts that share the store still do.
   void set_aside(const Snapshot& snapshot, std::string_view reason) const;
 
   // The history is a convenience: on a full or read-only disk nothing is recorded, and nothing is thrown.
@@ -59,18 +70,5 @@ class SnapshotStore {
  private:
   fs::path folder_;
 };
-
-struct Retention {
-  size_t keep = 1;                         // the newest usable snapshots of each worker that stay
-  Duration older_than = Duration::zero();  // of the others, only those older than this go
-  std::string worker;                      // empty for every worker
-};
-
-// Which of `snapshots`, newest first, the rule lets go. Unusable ones do not count towards `keep`, and those
-// of a newer format stay. Each type of GPU and of CPU has a count of its own, as different hosts may share a store.
-std::vector<Snapshot> expired(const std::vector<Snapshot>& snapshots, const Retention& rule, WallClock::time_point now);
-
-// Removes the expired snapshots, and returns them.
-std::vector<Snapshot> prune(const SnapshotStore& store, const Retention& rule);
 
 }  // namespace stoker

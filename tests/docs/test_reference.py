@@ -105,3 +105,8 @@ def test_the_chart_and_the_table_of_recoveries_show_the_saved_report(tmp_path):
             assert cells[1:3] == [shown(figure["median"]), shown(figure["worst"])]
             phases = re.findall(r"`(\w+)` ([\d,.]*\d)", cells[-1])
             assert phases and phases == [(phase, shown(row["phases"][phase]["median"])) for phase, _ in phases]
+
+
+def test_no_help_text_holds_the_name_of_a_type():
+    for command in all_commands():
+        assert not re.findall(r"\b(?:U?INT|FLOAT|[A-Z][a-z]+Report|std::\w+)\b", help_of(*command) or ""), command

@@ -124,3 +124,8 @@ def test_a_benchmark_gets_its_arguments_untouched(tmp_path, monkeypatch):
     assert stoker("--json", "bench", "serve", *arguments).stdout.splitlines() == ["serve", "--json", *arguments]
     assert "without the CUDA toolkit" in stoker("bench", "kernels", expect=1).stderr
     stoker("bench", "nothing", expect=2)
+
+
+@pytest.mark.parametrize("command", ["restart", "snapshot prune", "bench serve"])
+def test_a_usage_error_points_to_the_commands_own_help(command):
+    assert f"see `stoker {command} --help`" in stoker(*command.split(), "--no-such-flag", expect=2).stderr

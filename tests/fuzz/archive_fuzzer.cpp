@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "supervisor/snapshot/archive.h"
+#include "cli/snapshot/archive.h"
 #include "supervisor/snapshot/checksum.h"
 #include "supervisor/snapshot/saved_regions.h"
 

@@ -20,6 +20,7 @@ int report(const std::exception& error, ExitCode code) {
 }  // namespace
 
 int run_command(CLI::App& app, int argc, char** argv, const std::function<void()>& run) {
+  for (const char* type : {"INT", "UINT"}) app.get_formatter()->label(type, "N");
   try {
     app.parse(argc, argv);
     run();
@@ -27,7 +28,7 @@ int run_command(CLI::App& app, int argc, char** argv, const std::function<void()
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
-    return report(error, kBadUsage);
+    return report(Error(formatted("{}; see `{} --help`", error.what(), app.get_name())), kBadUsage);
   } catch (const Error& error) {
     return report(error, error.kind() == Error::Kind::kBadInput ? kBadUsage : kFailed);
   } catch (const std::exception& error) {

@@ -147,8 +147,9 @@ void add_flags(CLI::App& app, Options& options) {
   add_parsed(app, "--device", options.worker.device, parse_device, "cuda:N; cuda:0 by default");
   add_parsed(app, "--quantize", engine.fp8, means_fp8, "As the worker has it");
   app.add_option("--decode-sms", engine.decode_sms, "Likewise");
-  app.add_option("--max-sequences", engine.max_sequences, "Likewise")->check(CLI::Range(1, 4096));
-  app.add_option("--max-step-tokens", engine.max_step_tokens, "Likewise")->check(CLI::Range(0, 1 << 24));
+  app.add_option("--max-sequences", engine.max_sequences, "Likewise")->check(CLI::Range(1, 4096).description(""));
+  app.add_option("--max-step-tokens", engine.max_step_tokens, "Likewise")
+      ->check(CLI::Range(0, 1 << 24).description(""));
   app.add_flag("--json", options.json, "Report as JSON");
   app.add_option("--state-dir", options.state_dir, "Where the supervisor keeps its state");
   app.add_option("--snapshot-dir")->group("");  // `stoker` passes it to every command

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -48,6 +49,10 @@ class SandboxTest : public testing::TestWithParam<bool> {
     std::vector<pid_t> pids = sandbox->pids();
     EXPECT_EQ(pids.size(), 3U);
     return pids;
+  }
+
+  pid_t init_pid() const {
+    return static_cast<pid_t>(to_number(value_after(read_proc(sandbox->pid(), "status"), "PPid:")).value());
   }
 
   EventLoop loop;
@@ -133,9 +138,35 @@ TEST_P(SandboxTest, DestructorLeavesNoProcessOrZombie) {
 
 TEST_P(SandboxTest, SurvivesItsInitBeingKilled) {
   start(shell("exec sleep 600"));
-  ::kill(to_number(value_after(read_proc(sandbox->pid(), "status"), "PPid:")).value(), SIGKILL);
+  ::kill(init_pid(), SIGKILL);
   EXPECT_EQ(loop.run(sandbox->exited()).signal, SIGKILL);
   EXPECT_TRUE(loop.run(eventually([&] { return !is_alive(sandbox->pid()); })));
+}
+
+TEST_P(SandboxTest, AStoppedInitHidesNoDeathAndOutlivesNoSandbox) {
+  const std::vector<pid_t> pids = start_tree();
+  ::kill(init_pid(), SIGSTOP);
+  ::kill(sandbox->pid(), SIGTERM);
+  EXPECT_EQ(loop.run(sandbox->exited()).signal, SIGTERM);
+  loop.run(sandbox->gone());
+  EXPECT_TRUE(all_reaped(pids));
+
+  start_tree();
+  const std::vector<pid_t> with_init = descendants(::getpid());
+  ::kill(init_pid(), SIGSTOP);
+  sandbox.reset();
+  EXPECT_TRUE(loop.run(eventually([&] { return all_reaped(with_init); })));
+}
+
+TEST_P(SandboxTest, AnInitThatCannotBeContinuedIsKilledAfterItsProcesses) {
+  const std::vector<pid_t> pids = start_tree();
+  const pid_t init = init_pid();
+  ASSERT_EQ(::ptrace(PTRACE_SEIZE, init, nullptr, nullptr), 0);
+  ASSERT_EQ(::ptrace(PTRACE_INTERRUPT, init, nullptr, nullptr), 0);
+  ASSERT_EQ(::waitpid(init, nullptr, 0), init);
+  sandbox->kill();
+  loop.run(sandbox->gone());
+  EXPECT_TRUE(std::ranges::none_of(pids, is_alive));
 }
 
 TEST_P(SandboxTest, OnlyIsolationHidesSharedMemoryAndNetwork) {

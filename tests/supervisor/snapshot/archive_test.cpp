@@ -1,4 +1,4 @@
-#include "supervisor/snapshot/archive.h"
+#include "cli/snapshot/archive.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
@@ -11,6 +11,7 @@
 #include "cli/snapshot/snapshot_cli.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/folders.h"
+#include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/saved_regions.h"
 #include "tests/supervisor/process/support.h"
 

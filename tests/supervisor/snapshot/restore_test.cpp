@@ -11,11 +11,12 @@
 #include <thread>
 
 #include "base/units.h"
+#include "cli/snapshot/archive.h"
 #include "supervisor/async/job.h"
 #include "supervisor/process/procfs.h"
-#include "supervisor/snapshot/archive.h"
 #include "supervisor/snapshot/criu.h"
 #include "supervisor/snapshot/dump.h"
+#include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/staleness.h"
 #include "tests/supervisor/process/support.h"
 

@@ -9,6 +9,7 @@
 #include "supervisor/snapshot/checksum.h"
 #include "supervisor/snapshot/dependencies.h"
 #include "supervisor/snapshot/folders.h"
+#include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/staleness.h"
 #include "supervisor/snapshot/warm_up_lock.h"
 #include "tests/supervisor/process/support.h"
@@ -28,8 +29,9 @@ Manifest sample(const std::string& id = "00000000000000aa", const std::string& w
 
 class StoreTest : public testing::Test {
  protected:
-  Snapshot add(Manifest manifest) {
+  Snapshot add(Manifest manifest, Origin origin = Origin::kUser) {
     Draft draft(store, 0);
+    record_origin(draft.folder(), origin);
     write_file_atomically(draft.image() / "memory.bin", "pages");
     manifest.parts = describe_parts(draft.image());
     return draft.publish(write_manifest(manifest));
@@ -193,6 +195,38 @@ TEST_F(StoreTest, PruneKeepsOneForEachTypeOfGpu) {
     add(manifest);
   }
   EXPECT_EQ(ids(prune(store, {.keep = 1})), "24");
+}
+
+TEST_F(StoreTest, OnlyAutomaticSnapshotsAreSupersededByTwoVersionsOrTwoOfTheirOwn) {
+  int count = 0;
+  const auto going_after = [&](const char* settings, const char* code, Origin origin, const char* worker = "chat") {
+    ++count;
+    Manifest manifest = sample(formatted("{:016}", count), worker, 100h - count * 1h);
+    manifest.info.identity["settings"] = settings;
+    manifest.files = {{.path = "/srv/app.py", .modified_ns = count, .checksum = code}};
+    add(manifest, origin);
+    return ids(superseded(store.list(), "chat"));
+  };
+  EXPECT_EQ(going_after("a", "x", Origin::kUser), "");
+  EXPECT_EQ(going_after("a", "x", Origin::kAutomatic), "");
+  EXPECT_EQ(going_after("b", "x", Origin::kAutomatic), "");
+  EXPECT_EQ(going_after("b", "x", Origin::kAutomatic), "");
+  EXPECT_EQ(going_after("c", "z", Origin::kAutomatic, "embed"), "");
+  EXPECT_EQ(going_after("b", "x", Origin::kAutomatic), "3");
+  EXPECT_EQ(going_after("b", "y", Origin::kAutomatic), "32");
+}
+
+TEST_F(StoreTest, ASnapshotIsPrunedOnlyWhenItsLastPinHasGone) {
+  Snapshot first = add(sample("0000000000000001"));
+  Snapshot second = first;
+  store.pin(first);
+  store.pin(second);
+  first.pin.reset();
+  EXPECT_EQ(ids(prune(store, {.keep = 0})), "");
+  second.pin.reset();
+  EXPECT_EQ(ids(prune(store, {.keep = 0}, true)), "1");
+  EXPECT_EQ(ids(prune(store, {.keep = 0})), "1");
+  EXPECT_FALSE(fs::exists(first.path));
 }
 
 TEST_F(StoreTest, HistoryIsBoundedAndKeepsTheLatest) {

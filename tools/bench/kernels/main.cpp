@@ -85,7 +85,7 @@ int main(int argc, char** argv) {
 
   CLI::App app("Check the GPU kernels against their references, and time them", "stoker bench kernels");
   app.add_option("kinds", options.kinds, "What to measure; by default all but the steps")->check(CLI::IsMember(kinds));
-  app.add_flag("--json", options.json, "KernelReport as JSON");
+  app.add_flag("--json", options.json, "Report as JSON");
   CLI::Option* peers = app.add_flag("--peers", options.peers, "Also time PyTorch on the same shapes");
   app.add_option("--python", options.python, "An interpreter that has PyTorch")->needs(peers)->capture_default_str();
   app.add_option("--peers-budget", options.peers_budget, "After this long, the peers begin no further kernel case")

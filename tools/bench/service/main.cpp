@@ -125,6 +125,7 @@ int run(std::vector<std::string> arguments) {
 
   CLI::App app("Measure Stoker on this host, with supervisors of its own", "stoker bench");
   app.require_subcommand(1);
+  for (const char* type : {"INT", "UINT"}) app.get_formatter()->label(type, "N");
   app.add_option("--state-dir", options.state_dir, "Where to make the scratch folder, which is removed afterwards");
   app.add_option("--snapshot-dir", options.snapshot_dir, "Where to make the one for snapshots, if elsewhere");
   app.add_flag("--json", options.json, "Report as JSON");
@@ -136,7 +137,8 @@ int run(std::vector<std::string> arguments) {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
-    fail_input("{}; see `stoker bench --help`", error.what());
+    const std::string benchmark = app.get_subcommands().empty() ? "" : " " + app.get_subcommands().front()->get_name();
+    fail_input("{}; see `stoker bench{} --help`", error.what(), benchmark);
   }
 
   if (!options.svg_file.empty()) require_writable(options.svg_file);

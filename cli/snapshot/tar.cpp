@@ -1,4 +1,4 @@
-#include "supervisor/snapshot/tar.h"
+#include "cli/snapshot/tar.h"
 
 #include <unistd.h>
 #include <zstd.h>

@@ -1,4 +1,4 @@
-#include "supervisor/snapshot/archive.h"
+#include "cli/snapshot/archive.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <map>
 
 #include "base/text.h"
+#include "cli/snapshot/tar.h"
 #include "supervisor/snapshot/folders.h"
 #include "supervisor/snapshot/saved_regions.h"
-#include "supervisor/snapshot/tar.h"
 
 namespace stoker {
 namespace {
@@ -155,6 +155,7 @@ std::optional<Snapshot> join_existing(const fs::path& folder, const Manifest& wa
     fail("the store has a snapshot {} already, and {}; remove that first", wanted.id, error.what());
   }
   draft.give_regions_to(*existing);
+  record_origin(folder, Origin::kUser);
   return read_snapshot(folder).value_or(*existing);
 }
 
@@ -164,7 +165,6 @@ void export_snapshot(const Snapshot& snapshot, const std::vector<RegionHandle>& 
                      const OnProgress& progress) {
   const Manifest& manifest = snapshot.manifest;
   if (!snapshot.damage.empty()) throw CorruptImage(snapshot.damage);
-  if (!snapshot.set_aside.empty()) fail("it was set aside: {}", snapshot.set_aside);
   const Lease lease(snapshot);
   std::vector<SavedRegion> included;
   std::vector<int> sources;
