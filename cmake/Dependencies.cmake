@@ -32,6 +32,13 @@ static_dependency(uv uv.h libuv_a.a libuv.a)
 static_dependency(zstd zstd.h libzstd.a)
 target_link_libraries(dep::uv INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
+set(xgrammar_folder ${PROJECT_SOURCE_DIR}/.deps/xgrammar)
+if(NOT EXISTS ${xgrammar_folder}/lib/libxgrammar.a)
+  message(FATAL_ERROR "XGrammar is missing from ${xgrammar_folder}; run tools/get-xgrammar")
+endif()
+list(APPEND CMAKE_PREFIX_PATH ${xgrammar_folder})
+static_dependency(xgrammar xgrammar/xgrammar.h libxgrammar.a)
+
 find_package(CURL REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)  # shared, as libcurl brings it to every host
 

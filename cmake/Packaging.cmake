@@ -11,6 +11,7 @@ else()
   file(REMOVE ${criu_link})
 endif()
 
+install(FILES ${xgrammar_folder}/LICENSE ${xgrammar_folder}/NOTICE DESTINATION share/doc/stoker/xgrammar)
 install(DIRECTORY docs DESTINATION share/doc/stoker)
 install(FILES README.md DESTINATION share/doc/stoker OPTIONAL)
 

@@ -75,7 +75,7 @@ struct Pong {};
 
 struct Parse {
   uint64_t request = 0;
-  std::string path;  // "/v1/chat/completions" or "/v1/completions"
+  std::string path;  // such as "/v1/completions"
   std::string body;
   std::string model;    // the name to answer under
   uint64_t nonce = 0;   // for the response's id, and the seed if the request has none
@@ -95,9 +95,14 @@ struct Parsed {
   std::vector<ParsedChoice> choices;
   std::string cache_salt;
   bool streamed = false;  // server-sent events, or else one JSON body
-  static auto fields(auto& m) { return std::tie(m.request, m.plan, m.choices, m.cache_salt, m.streamed); }
+  // If false, the answer needs the logits of every prompt token, so until a choice has a token each Run starts at 0.
+  bool may_skip_prompts = true;
+  static auto fields(auto& m) {
+    return std::tie(m.request, m.plan, m.choices, m.cache_salt, m.streamed, m.may_skip_prompts);
+  }
 };
 
+// The whole response to a request that runs no sequence: an error, or an answer such as that of /tokenize.
 struct Refused {
   uint64_t request = 0;
   int32_t status = 0;
@@ -151,7 +156,8 @@ struct Pause {
   static auto fields(auto& m) { return std::tie(m.sequence); }
 };
 
-// Forget the request and release its running sequences. A request whose Output was `last` closes by itself.
+// Forget the request and release its running sequences. A request whose Output was `last` closes by itself. One that
+// is still to be parsed may then get no answer.
 struct Close {
   uint64_t request = 0;
   static auto fields(auto& m) { return std::tie(m.request); }

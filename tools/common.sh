@@ -116,9 +116,12 @@ ensure_cutlass() {
   ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-cutlass"
 }
 
+ensure_xgrammar() { ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-xgrammar"; }
+
 # configure FOLDER [CMAKE_OPTION...]
 configure() {
   local log
+  ensure_xgrammar || die "cannot build XGrammar, which the engine needs for structured output"
   log=$(cmake -S "$root" -B "$1" -G Ninja "${@:2}" 2>&1) || die "cannot configure the build:"$'\n'"$log"
 }
 

@@ -14,7 +14,10 @@ using Workers = std::vector<std::shared_ptr<Worker>>;
 constexpr std::string_view kJson = "application/json";
 constexpr std::string_view kModels = "/v1/models";
 
-bool is_completion(std::string_view path) { return path == "/v1/chat/completions" || path == "/v1/completions"; }
+bool is_completion(std::string_view path) {
+  return path == "/v1/chat/completions" || path == "/v1/completions" || path == "/v1/responses" ||
+         path == "/tokenize" || path == "/detokenize";
+}
 
 // The names that select a worker. /v1/models lists the first.
 std::vector<std::string> model_names(const WorkerConfig& worker, const Config& config) {

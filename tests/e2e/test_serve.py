@@ -181,17 +181,12 @@ def edit_json(name, **changes):
     return edit
 
 
-def break_template(model):
-    (model / "chat_template.jinja").write_text("{% include 'other' %}")
-
-
 @pytest.mark.parametrize(
     ("damage", "flags", "words"),
     [
         (truncate_weights, [], ".safetensors"),
         (edit_json("config.json", model_type="mamba", architectures=["MambaForCausalLM"]), [], "amba"),
         (edit_json("tokenizer.json", model={"type": "WordPiece", "vocab": {}}), [], "WordPiece"),
-        (break_template, [], "include"),
         (None, ["--kv-cache", "900TB"], "memory"),
         (None, ["--kv-cache", "1KB"], "kv_cache"),
         (None, ["--max-context", "99999"], "max_context"),

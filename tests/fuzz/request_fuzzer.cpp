@@ -1,10 +1,12 @@
 // A request's body, and after a line feed the bytes of its answer.
 
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "tests/worker/api/byte_model.h"
 #include "worker/api/response.h"
 
@@ -13,7 +15,9 @@ namespace {
 
 // What is sent must be JSON: parse_json throws if it is not.
 void check_sent(std::string_view bytes) {
-  if (!bytes.empty()) parse_json(bytes.substr(0, bytes.find('\n')).substr(bytes.find('{')), "a response");
+  for (const std::string_view line : split(bytes, '\n')) {
+    if (const size_t at = line.find('{'); at != std::string_view::npos) parse_json(line.substr(at), "a response");
+  }
 }
 
 void check_answer(const ServedModel& model, const Parsed& parsed, std::string_view answer) {
@@ -21,9 +25,10 @@ void check_answer(const ServedModel& model, const Parsed& parsed, std::string_vi
     if (prompt.empty() || max_tokens < 1 || std::ssize(prompt) + max_tokens > kLimits.max_context) std::abort();
   }
   ResponseWriter writer(model.tokenizer, open(parsed));
+  const std::vector<Sample> scores(parsed.choices.front().prompt.size() - 1);
   for (const char byte : answer) {
     if (writer.choices().front().finished()) return;
-    check_sent(writer.add(0, {.chosen = {byte == '$' ? kEos : static_cast<uint8_t>(byte), -1}}).bytes);
+    check_sent(writer.add(0, {.chosen = {byte == '$' ? kEos : static_cast<uint8_t>(byte), -1}}, scores).bytes);
   }
 }
 
@@ -46,7 +51,11 @@ void try_endpoint(const ServedModel& model, const char* path, std::string_view i
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace stoker::byte_model;
-  static const stoker::ServedModel model = make();
-  for (const char* path : {kChat, kCompletion}) try_endpoint(model, path, {reinterpret_cast<const char*>(data), size});
+  using stoker::ToolFormat;
+  static const std::array models = {make(ToolFormat::kTagged), make(ToolFormat::kBare), make(ToolFormat::kXml)};
+  for (const stoker::ServedModel& model : models) {
+    for (const char* path : {kChat, kCompletion, kResponses})
+      try_endpoint(model, path, {reinterpret_cast<const char*>(data), size});
+  }
   return 0;
 }

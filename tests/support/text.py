@@ -130,7 +130,23 @@ def llama2(metaspace=None, normalized=False):
     return tokenizer
 
 
+def gemma3(normalized=True):
+    """Gemma's pipeline. Its normalizer leaves no space to split at, so only the form without it tries that step."""
+    file = json.loads(llama2().to_str())
+    file["model"]["vocab"].setdefault("\t", file["model"]["vocab"].pop("<0x09>"))
+    file["model"]["vocab"] = {token: i for i, token in enumerate(file["model"]["vocab"])}
+    tokenizer = Tokenizer.from_str(json.dumps(file))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁") if normalized else normalizers.Sequence([])
+    tokenizer.pre_tokenizer = pre.Split(" " if normalized else "e", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(["<start_of_turn>", "<end_of_turn>"])
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ["\n\n", "\n\n\n", "▁▁", "<table>"]])
+    return tokenizer
+
+
 STYLES = {
+    "gemma3": gemma3,
+    "merged_with_previous": lambda: gemma3(normalized=False),
     "llama3": llama3,
     "qwen": qwen,
     "flagged": flagged,

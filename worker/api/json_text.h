@@ -3,6 +3,7 @@
 #include <concepts>
 #include <string>
 #include <string_view>
+#include <utility>
 
 // Responses are put together as text. A document tree would cost several times the time for each token, and hundreds
 // of bytes for each log-probability of a long answer.
@@ -14,6 +15,9 @@ std::string json_string(std::string_view text);
 
 class JsonObject {
  public:
+  JsonObject() = default;
+  explicit JsonObject(std::string members) : members_(std::move(members)) {}
+
   // `key` needs no escaping, and `json` is JSON text.
   JsonObject& add(std::string_view key, std::string_view json) {
     members_.append(members_.empty() ? "\"" : ",\"").append(key).append("\":").append(json);
@@ -21,6 +25,7 @@ class JsonObject {
   }
   JsonObject& add(std::string_view key, std::integral auto number) { return add(key, std::to_string(number)); }
 
+  const std::string& members() const { return members_; }
   std::string text() const { return '{' + members_ + '}'; }
 
  private:

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <limits>
 
+#include "base/text.h"
 #include "kernels/common/sampling.h"
 
 namespace stoker {
@@ -24,60 +25,51 @@ struct Unsupported {
 constexpr auto kUnsupported = std::to_array<Unsupported>({
     {"add_generation_prompt", "true"},
     {"audio", "null"},
+    {"background", "false"},
     {"best_of", "1"},
     {"continue_final_message", "false"},
-    {"echo", "false"},
     {"function_call", R"("none")"},
     {"functions", "[]"},
     {"include_stop_str_in_output", "false"},
     {"length_penalty", "1"},
+    {"max_tool_calls", "null"},
     {"min_tokens", "0"},
     {"modalities", R"(["text"])"},
     {"prediction", "null"},
     {"prompt_logprobs", "null"},
-    {"reasoning_effort", "null"},
-    {"response_format", R"({"type":"text"})"},
     {"skip_special_tokens", "true"},
     {"stop_token_ids", "[]"},
     {"suffix", R"("")"},
+    {"truncation", R"("disabled")"},
     {"use_beam_search", "false"},
     {"verbosity", R"("medium")"},
     {"web_search_options", "null"},
 });
 
-constexpr std::array kHarmless = {
-    "user", "metadata", "store", "safety_identifier", "prompt_cache_key", "service_tier", "prompt_cache_retention"};
-constexpr std::array kOfBoth = {"model",
-                                "max_tokens",
-                                "max_completion_tokens",
-                                "temperature",
-                                "top_p",
-                                "top_k",
-                                "min_p",
-                                "presence_penalty",
-                                "frequency_penalty",
-                                "repetition_penalty",
-                                "logit_bias",
-                                "seed",
-                                "stop",
-                                "n",
-                                "logprobs",
-                                "stream",
-                                "stream_options",
-                                "ignore_eos",
-                                "cache_salt",
-                                "return_token_ids"};
-constexpr std::array kOfChats = {"messages",    "top_logprobs",        "tools",
-                                 "tool_choice", "parallel_tool_calls", "chat_template_kwargs"};
+constexpr std::string_view kHarmless =
+    "user metadata client_metadata store safety_identifier service_tier prompt_cache_key prompt_cache_retention "
+    "prompt_cache_options cache_control cache_prompt";
+constexpr std::string_view kOfAll =
+    "model temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias seed stop "
+    "stream stream_options ignore_eos cache_salt";
+constexpr std::string_view kWithChoices =
+    "max_tokens max_completion_tokens n logprobs return_token_ids response_format echo";
+constexpr std::string_view kWithTemplate =
+    "top_logprobs tools tool_choice parallel_tool_calls chat_template_kwargs reasoning";
+constexpr std::string_view kOfResponses =
+    "input instructions max_output_tokens text include previous_response_id conversation prompt";
 
 std::vector<std::string> known_parameters(Endpoint endpoint) {
-  std::vector<std::string> names(kOfBoth.begin(), kOfBoth.end());
-  if (endpoint == Endpoint::kChat) {
-    names.insert(names.end(), kOfChats.begin(), kOfChats.end());
-  } else {
-    names.emplace_back("prompt");
-  }
-  names.insert(names.end(), kHarmless.begin(), kHarmless.end());
+  std::vector<std::string> names;
+  const auto add = [&names](std::initializer_list<std::string_view> lists) {
+    for (const std::string_view list : lists) {
+      for (const std::string_view name : split(list, ' ')) names.emplace_back(name);
+    }
+  };
+  if (endpoint == Endpoint::kChat) add({kWithChoices, kWithTemplate, "messages reasoning_effort"});
+  if (endpoint == Endpoint::kCompletion) add({kWithChoices, "prompt reasoning_effort"});
+  if (endpoint == Endpoint::kResponses) add({kWithTemplate, kOfResponses});
+  add({kOfAll, kHarmless});
   for (const Unsupported& parameter : kUnsupported) names.emplace_back(parameter.name);
   return names;
 }
@@ -142,13 +134,6 @@ std::vector<std::string> read_stop_strings(const Field& stop) {
   return strings;
 }
 
-// Some models name the token that ends a turn only in the tokenizer's files.
-std::vector<TokenId> eos_tokens(const ServedModel& model) {
-  std::vector<TokenId> tokens = model.generation.eos_tokens;
-  if (const auto token = model.tokenizer.eos_token()) tokens.push_back(*token);
-  return tokens;
-}
-
 bool read_stream_options(const Field& options) {
   options.allow_members({"include_usage", "include_obfuscation", "continuous_usage_stats"});
   options["continuous_usage_stats"].allow_only("false");
@@ -160,6 +145,8 @@ bool read_stream_options(const Field& options) {
 Plan read_parameters(const ServedModel& model, Endpoint endpoint, const Field& body) {
   body.allow_members(known_parameters(endpoint));
   for (const Unsupported& parameter : kUnsupported) body[parameter.name].allow_only(parameter.neutral);
+  if (endpoint == Endpoint::kChat) body["echo"].allow_only("false");
+  if (endpoint == Endpoint::kResponses) body["top_logprobs"].allow_only("0");
 
   Plan plan{
       .endpoint = endpoint,
@@ -170,7 +157,7 @@ Plan read_parameters(const ServedModel& model, Endpoint endpoint, const Field& b
       .streams_usage = read_stream_options(body["stream_options"]),
       .returns_token_ids = body["return_token_ids"].flag_or(false),
   };
-  if (!body["ignore_eos"].flag_or(false)) plan.eos_tokens = eos_tokens(model);
+  if (!body["ignore_eos"].flag_or(false)) plan.eos_tokens = model.eos_tokens;
   read_logprobs(body, plan);
   return plan;
 }

@@ -9,13 +9,30 @@
 
 namespace stoker {
 
-enum class Endpoint : uint8_t { kChat, kCompletion };
+enum class Endpoint : uint8_t { kChat, kCompletion, kResponses };
 
 // How a model writes a tool call.
 enum class ToolFormat : uint8_t {
   kNone,
   kTagged,  // Qwen: JSON between <tool_call> and </tool_call>, any number of times
-  kBare,    // Llama 3: the whole answer is one JSON object
+  kBare,    // Llama 3: the whole answer is JSON objects, joined by semicolons
+  kXml,     // Qwen3-Coder: <function=NAME> and <parameter=NAME> elements between the same tags as kTagged
+};
+
+// Whether an answer begins with thoughts, which end at </think>.
+enum class Thinking : uint8_t {
+  kNever,
+  kIfOpened,  // if it begins with <think>
+  kAlways,    // the prompt ends with <think>
+};
+
+// What reading a call needs to know of its tool. The XML format writes strings without quotes, so only the schema tells
+// the string "1" from the number.
+struct ToolSignature {
+  std::string name;
+  std::vector<std::string> text_parameters;
+  std::vector<std::string> nullable_parameters;  // those of them for which `null` is no string
+  static auto fields(auto& m) { return std::tie(m.name, m.text_parameters, m.nullable_parameters); }
 };
 
 struct LogitBias {
@@ -68,10 +85,19 @@ struct Plan {
   bool returns_logprobs = false;
   bool returns_token_ids = false;
 
+  std::vector<ToolSignature> tools;
+  Thinking thinking = Thinking::kNever;
+  std::string grammar;              // for Grammars::compile(); empty if the answer is free
+  std::vector<std::string> echoes;  // the text of each prompt, if the answers repeat it
+  bool only_echoes = false;         // the one token that each choice generates is not part of the answer
+  std::string settings;             // of /v1/responses: the members of the request that the response repeats
+
+  bool scores_prompts() const { return returns_logprobs && !echoes.empty(); }
+
   static auto fields(auto& m) {
     return std::tie(m.endpoint, m.nonce, m.created, m.model, m.choices, m.choices_per_prompt, m.sampling, m.eos_tokens,
                     m.stop_strings, m.tool_format, m.single_tool_call, m.streamed, m.streams_usage, m.returns_logprobs,
-                    m.returns_token_ids);
+                    m.returns_token_ids, m.tools, m.thinking, m.grammar, m.echoes, m.only_echoes, m.settings);
   }
 };
 

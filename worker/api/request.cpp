@@ -5,10 +5,15 @@
 
 #include "base/json.h"
 #include "kernels/common/sampling.h"
+#include "worker/api/answer_grammar.h"
 #include "worker/api/chat.h"
+#include "worker/api/echo.h"
 #include "worker/api/field.h"
 #include "worker/api/json_text.h"
 #include "worker/api/parameters.h"
+#include "worker/api/prompts.h"
+#include "worker/api/responses_input.h"
+#include "worker/api/tokenize.h"
 
 namespace stoker {
 namespace {
@@ -21,59 +26,41 @@ constexpr int64_t kMaxAnswerTokens = 1 << 20;  // each of the top log-probabilit
 
 constexpr int32_t kDefaultCompletionTokens = 16;
 
-struct Prompt {
-  std::vector<TokenId> tokens;
-  Field source;
-};
+Field max_tokens_of(const Field& body) {
+  if (body["max_output_tokens"]) return body["max_output_tokens"];
+  return body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"];
+}
 
 Endpoint endpoint_at(const std::string& path) {
   if (path == "/v1/chat/completions") return Endpoint::kChat;
   if (path == "/v1/completions") return Endpoint::kCompletion;
+  if (path == "/v1/responses") return Endpoint::kResponses;
   fail_input("the engine does not serve {}", path);
 }
 
-void check_prompt_length(const Field& source, size_t tokens, int32_t max_context) {
-  if (tokens == 0) source.refuse("must not be empty");
-  if (tokens < static_cast<size_t>(max_context)) return;
-  source.refuse(formatted("has {} tokens, but the context holds {}, the answer included", tokens, max_context),
-                "context_length_exceeded");
+Prompt read_conversation(const ServedModel& model, const RequestLimits& limits, const Field& body, Plan& plan) {
+  const bool is_chat = plan.endpoint == Endpoint::kChat;
+  const Field source = body[is_chat ? "messages" : "input"];
+  const Conversation conversation =
+      (is_chat ? read_chat : read_responses_input)(body, model.tool_format, limits.max_json_depth);
+  if (!is_chat) plan.settings = responses_settings(body, plan);
+  const MarkedText text = render_conversation(model, conversation, body, source, plan);
+  return tokenize_prompt(model, text, /*add_special_tokens=*/false, source, limits.max_context);
 }
 
-std::vector<TokenId> read_token_ids(const Field& list, int32_t vocab, int32_t max_context) {
-  check_prompt_length(list, list.size(), max_context);
-  std::vector<TokenId> tokens(list.size());
-  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = static_cast<TokenId>(list.item(i).integer(0, vocab - 1));
-  return tokens;
-}
-
-// A string, a list of token ids, or a list of either.
-std::vector<Prompt> read_prompts(const ServedModel& model, const Field& field, int32_t max_context) {
-  const auto is_prompt = [](const Field& candidate) { return candidate.is_text() || candidate.is_list(); };
-  const auto read_one = [&](const Field& source) -> Prompt {
-    if (!is_prompt(source)) source.refuse("must be a string or a list of token ids", "invalid_type");
-    if (source.is_list()) return {read_token_ids(source, model.vocab, max_context), source};
-    return {model.tokenizer.encode(source.text(), /*add_special_tokens=*/true), source};
-  };
-  if (!field.is_list() || !is_prompt(field.item(0))) return {read_one(field)};
-
-  if (field.size() > kMaxChoices) {
-    field.refuse(formatted("has {} prompts, and the limit is {}", field.size(), kMaxChoices));
+std::vector<Prompt> read_completion(const ServedModel& model, const RequestLimits& limits, const Field& body,
+                                    Plan& plan) {
+  std::vector<Prompt> prompts = read_prompts(model, body["prompt"], limits.max_context, kMaxChoices);
+  plan_answer(model, {.format = read_format(body["response_format"], Details::kNested)}, body, plan);
+  if (!body["echo"].flag_or(false)) return prompts;
+  for (const auto& [tokens, source] : prompts) {
+    plan.echoes.push_back(source.is_text() ? source.text() : prompt_text(model.tokenizer, tokens));
   }
-  std::vector<Prompt> prompts;
-  prompts.reserve(field.size());
-  for (size_t i = 0; i < field.size(); ++i) prompts.push_back(read_one(field.item(i)));
+  plan.only_echoes = max_tokens_of(body).json() == 0;
   return prompts;
 }
 
-void check_prompts(const std::vector<Prompt>& prompts, int32_t vocab, int32_t max_context) {
-  for (const auto& [tokens, source] : prompts) {
-    check_prompt_length(source, tokens.size(), max_context);
-    const TokenId highest = std::ranges::max(tokens);
-    if (highest >= vocab) source.refuse(formatted("holds the token {}, and the model has only {}", highest, vocab));
-  }
-}
-
-int32_t read_choices_per_prompt(const Field& body, const std::vector<Prompt>& prompts) {
+int32_t read_choices_per_prompt(const Field& body, const std::vector<Prompt>& prompts, const Plan& plan) {
   const int32_t n = body["n"].integer_or(1, 1, kMaxChoices);
   if (n * std::ssize(prompts) > kMaxChoices) {
     body["n"].refuse(
@@ -85,6 +72,10 @@ int32_t read_choices_per_prompt(const Field& body, const std::vector<Prompt>& pr
     body[n > 1 ? "n" : "prompt"].refuse(
         formatted("makes {} prompt tokens over all choices, and the limit is {}", tokens, kMaxPromptTokens));
   }
+  if (const int64_t scores = tokens * (1 + plan.sampling.top_logprobs);
+      plan.scores_prompts() && scores > kMaxAnswerTokens) {
+    body["echo"].refuse(formatted("asks for {} log-probabilities, and the limit is {}", scores, kMaxAnswerTokens));
+  }
   return n;
 }
 
@@ -95,7 +86,7 @@ struct AnswerRoom {
 };
 
 int32_t read_max_tokens(const Field& body, int32_t prompt_tokens, const AnswerRoom& room) {
-  const Field field = body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"];
+  const Field field = max_tokens_of(body);
   const int32_t left = room.max_context - prompt_tokens;
   const int32_t wanted = field.integer_or(std::min({room.default_tokens, left, room.share_tokens}), 1,
                                           std::numeric_limits<int32_t>::max());
@@ -119,16 +110,17 @@ uint64_t seed_of_choice(const Field& seed, uint64_t nonce, size_t prompt, int32_
 // Adds the choices to the plan, and returns what the supervisor needs of them.
 std::vector<ParsedChoice> plan_choices(const Field& body, const std::vector<Prompt>& prompts, int32_t max_context,
                                        Plan& plan) {
-  plan.choices_per_prompt = read_choices_per_prompt(body, prompts);
+  plan.choices_per_prompt = read_choices_per_prompt(body, prompts, plan);
   const int64_t shares = plan.choices_per_prompt * std::ssize(prompts) * (1 + plan.sampling.top_logprobs);
   const AnswerRoom room{
       .max_context = max_context,
       .share_tokens = static_cast<int32_t>(kMaxAnswerTokens / shares),
-      .default_tokens = plan.endpoint == Endpoint::kChat ? max_context : kDefaultCompletionTokens,
+      .default_tokens = plan.endpoint == Endpoint::kCompletion ? kDefaultCompletionTokens : max_context,
   };
   std::vector<ParsedChoice> choices;
   for (size_t i = 0; i < prompts.size(); ++i) {
-    const int32_t max_tokens = read_max_tokens(body, static_cast<int32_t>(prompts[i].tokens.size()), room);
+    const int32_t max_tokens =
+        plan.only_echoes ? 1 : read_max_tokens(body, static_cast<int32_t>(prompts[i].tokens.size()), room);
     for (int32_t choice = 0; choice < plan.choices_per_prompt; ++choice) {
       plan.choices.push_back({seed_of_choice(body["seed"], plan.nonce, i, choice), max_tokens});
       choices.push_back({prompts[i].tokens, max_tokens});
@@ -151,21 +143,29 @@ Parsed parse_request(const ServedModel& model, const RequestLimits& limits, cons
   plan.created = request.created;
   plan.model = request.model;
 
-  std::vector<Prompt> prompts;
-  if (endpoint == Endpoint::kChat) {
-    ChatPrompt chat = read_chat(model, body, limits.max_json_depth);
-    plan.tool_format = chat.tool_format;
-    prompts.push_back({std::move(chat.tokens), body["messages"]});
-  } else {
-    prompts = read_prompts(model, body["prompt"], limits.max_context);
-  }
-  check_prompts(prompts, model.vocab, limits.max_context);
+  const std::vector<Prompt> prompts = endpoint == Endpoint::kCompletion
+                                          ? read_completion(model, limits, body, plan)
+                                          : std::vector{read_conversation(model, limits, body, plan)};
 
-  Parsed parsed{.request = request.request, .streamed = plan.streamed};
+  Parsed parsed{.request = request.request, .streamed = plan.streamed, .may_skip_prompts = !plan.scores_prompts()};
   parsed.choices = plan_choices(body, prompts, limits.max_context, plan);
   parsed.plan = encode_plan(plan);
   if (const Field salt = body["cache_salt"]) parsed.cache_salt = salt.text();
   return parsed;
+}
+
+FromEngine answer_parse(const ServedModel& model, const RequestLimits& limits, const Parse& request) try {
+  if (request.path != "/tokenize" && request.path != "/detokenize") {
+    Parsed parsed = parse_request(model, limits, request);
+    if (parsed.may_skip_prompts) return parsed;
+    throw RequestError("'logprobs' is not supported together with 'echo'", "logprobs", "unsupported_parameter");
+  }
+  const Json document = parse_json(request.body, "the request's body", limits.max_json_depth);
+  const Field body(document);
+  return Refused{request.request, 200,
+                 request.path == "/tokenize" ? tokenize(model, limits, body) : detokenize(model, body)};
+} catch (const std::exception& error) {
+  return refusal(request.request, error);
 }
 
 Refused refusal(uint64_t request, const std::exception& error) {

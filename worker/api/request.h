@@ -17,6 +17,9 @@ struct RequestLimits {
 // fault. Any thread may call.
 Parsed parse_request(const ServedModel& model, const RequestLimits& limits, const Parse& request);
 
+// Parsed for a request that needs the model to run, and otherwise the whole answer. Any thread may call.
+FromEngine answer_parse(const ServedModel& model, const RequestLimits& limits, const Parse& request);
+
 // The answer, in OpenAI's shape, to a request that failed with `error`: 400 for bad input, else 500.
 Refused refusal(uint64_t request, const std::exception& error);
 

@@ -27,6 +27,7 @@ ResponseWriter::ResponseWriter(const Tokenizer& tokenizer, const Open& request)
     fail("request {} has {} choices, and its journal {}", request.request, plan_.choices.size(),
          request.choices.size());
   }
+  if (plan_.endpoint == Endpoint::kResponses) items_.emplace(plan_);
   choices_.reserve(request.choices.size());
   for (const ChoiceJournal& journal : request.choices) replay(journal);
 }
@@ -40,16 +41,29 @@ void ResponseWriter::replay(const ChoiceJournal& journal) {
 
   Frame records{.payload = journal.records};
   wire::Reader reader(records);
+  if (plan_.scores_prompts() && tokens.size() > prompt_tokens) {
+    std::vector<TokenRecord> of_prompt;
+    reader.get(of_prompt);
+    choice.score_prompt(std::move(of_prompt));
+  }
   for (const TokenId token : tokens.subspan(prompt_tokens)) {
     TokenRecord record;
     if (plan_.returns_logprobs) reader.get(record);
     choice.push(token, std::move(record));
-    if (plan_.streamed) choice.mark_sent();
+    take_news(choice, /*formats=*/false);
   }
 }
 
-ResponseWriter::Written ResponseWriter::add(size_t choice, const Sample& sample) {
+ResponseWriter::Written ResponseWriter::add(size_t choice, const Sample& sample,
+                                            std::span<const Sample> prompt_scores) {
+  Choice& growing = choices_.at(choice);
   Frame journalled;
+  if (plan_.scores_prompts() && growing.answer_tokens() == 0) {
+    std::vector<TokenRecord> of_prompt;
+    std::ranges::transform(prompt_scores, std::back_inserter(of_prompt), record_of);
+    wire::Writer(journalled).put(of_prompt);
+    growing.score_prompt(std::move(of_prompt));
+  }
   TokenRecord record;
   if (plan_.returns_logprobs) {
     record = record_of(sample);
@@ -57,22 +71,26 @@ ResponseWriter::Written ResponseWriter::add(size_t choice, const Sample& sample)
   }
   Written written{.record = std::move(journalled.payload)};
 
-  Choice& growing = choices_.at(choice);
   growing.push(sample.chosen.token, std::move(record));
-  if (plan_.streamed) {
-    written.bytes = chunk(growing);
-    growing.mark_sent();
-  }
-  if (growing.finished() && finished()) written.bytes += ending();
+  written.bytes = take_news(growing, /*formats=*/true);
+  if (!items_ && growing.finished() && finished()) written.bytes += ending();
   return written;
+}
+
+// The bytes that a choice's latest token gives at once. A replay spares itself the formatting where no state depends on
+// it.
+std::string ResponseWriter::take_news(Choice& choice, bool formats) {
+  if (!items_ && !plan_.streamed) return {};
+  std::string bytes = items_ ? items_->add(choice, usage()) : formats ? chunk(choice) : "";
+  choice.mark_sent();
+  return bytes;
 }
 
 bool ResponseWriter::finished() const { return std::ranges::all_of(choices_, &Choice::finished); }
 
 std::string ResponseWriter::chunk(const Choice& choice) const {
-  const AnswerPart& part = choice.unsent().part;
-  const bool has_news = choice.answer_tokens() == 1 || choice.finished() || !part.content.empty() ||
-                        !part.calls.empty() || plan_.returns_logprobs || plan_.returns_token_ids;
+  const bool has_news = !choice.has_sent() || choice.finished() || !choice.unsent().part.empty() ||
+                        plan_.returns_logprobs || plan_.returns_token_ids;
   return has_news ? event(format_response(tokenizer_, plan_, {&choice, 1}, std::nullopt)) : "";
 }
 

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -9,6 +11,7 @@
 #include "kernels/common/sampling.h"
 #include "worker/api/choice.h"
 #include "worker/api/plan.h"
+#include "worker/api/responses_output.h"
 #include "worker/api/shapes.h"
 
 namespace stoker {
@@ -30,8 +33,9 @@ class ResponseWriter {
 
   void set_cached_tokens(size_t choice, int32_t tokens) { cached_tokens_.at(choice) = tokens; }
 
-  // Adds the next token of a choice that has not finished.
-  Written add(size_t choice, const Sample& sample);
+  // Adds the next token of a choice that has not finished. If the plan scores prompts, the first comes with the scores
+  // of each prompt token but the first.
+  Written add(size_t choice, const Sample& sample, std::span<const Sample> prompt_scores = {});
 
   const Plan& plan() const { return plan_; }
   const std::vector<Choice>& choices() const { return choices_; }
@@ -39,6 +43,7 @@ class ResponseWriter {
 
  private:
   void replay(const ChoiceJournal& journal);
+  std::string take_news(Choice& choice, bool formats);
   std::string chunk(const Choice& choice) const;
   std::string ending() const;
   Usage usage() const;
@@ -47,6 +52,7 @@ class ResponseWriter {
   Plan plan_;
   std::vector<Choice> choices_;
   std::vector<int32_t> cached_tokens_;
+  std::optional<ResponsesOutput> items_;  // for /v1/responses
 };
 
 }  // namespace stoker

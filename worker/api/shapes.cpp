@@ -16,19 +16,6 @@ constexpr float kLeastLogprob = -9999;
 
 std::string json_logprob(float logprob) { return formatted("{}", std::max(kLeastLogprob, logprob)); }
 
-std::string json_ids(std::span<const TokenId> tokens) {
-  return json_array(tokens, [](TokenId token) { return std::to_string(token); });
-}
-
-// A token that is part of a character is spelled out in bytes, as OpenAI does, so that such tokens stay distinct.
-std::string json_token(const Tokenizer& tokenizer, TokenId token) {
-  const std::string_view bytes = tokenizer.token_bytes(token);
-  if (is_utf8(bytes)) return json_string(bytes);
-  std::string spelled = "bytes:";
-  for (const char byte : bytes) spelled += formatted("\\x{:02x}", static_cast<uint8_t>(byte));
-  return json_string(spelled);
-}
-
 auto ranks_of(const TokenRecord& record) { return std::views::iota(size_t{0}, record.top_tokens.size()); }
 
 JsonObject chat_logprob(const Tokenizer& tokenizer, TokenId token, float logprob) {
@@ -55,6 +42,7 @@ std::string chat_logprobs(const Tokenizer& tokenizer, const std::vector<ScoredTo
 
 // The likeliest tokens and, if it is not among them, the chosen one.
 std::string completion_top_logprobs(const Tokenizer& tokenizer, const ScoredToken& score) {
+  if (!score.has_record) return "null";
   const TokenRecord& record = score.record;
   std::vector<TokenLogprob> entries;
   for (const size_t rank : ranks_of(record)) entries.push_back({record.top_tokens[rank], record.top_logprobs[rank]});
@@ -69,32 +57,32 @@ std::string completion_logprobs(const Tokenizer& tokenizer, const std::vector<Sc
   const auto column = [&scores](const auto& write) { return json_array(scores, write); };
   return JsonObject()
       .add("tokens", column([&](const ScoredToken& score) { return json_token(tokenizer, score.token); }))
-      .add("token_logprobs", column([](const ScoredToken& score) { return json_logprob(score.record.logprob); }))
+      .add("token_logprobs", column([](const ScoredToken& score) {
+             return score.has_record ? json_logprob(score.record.logprob) : "null";
+           }))
       .add("top_logprobs", column([&](const ScoredToken& score) { return completion_top_logprobs(tokenizer, score); }))
       .add("text_offset", column([](const ScoredToken& score) { return std::to_string(score.text_offset); }))
       .text();
 }
 
 std::string tool_call(const Plan& plan, size_t choice, const ToolCall& call) {
-  const uint64_t id = mix_bits(mix_bits(plan.nonce + choice) + call.index);
   JsonObject result;
   if (plan.streamed) result.add("index", call.index);
-  return result.add("id", formatted(R"("call_{:016x}")", id))
+  return result.add("id", json_call_id(plan, choice, call))
       .add("type", R"("function")")
       .add("function",
            JsonObject().add("name", json_string(call.name)).add("arguments", json_string(call.arguments)).text())
       .text();
 }
 
-bool is_first_sending(const Choice& choice) { return choice.unsent().tokens.size() == choice.answer_tokens(); }
-
 // A whole message, or a stream's delta.
 std::string chat_message(const Plan& plan, const Choice& choice) {
   const AnswerPart& part = choice.unsent().part;
   const auto write_call = [&](const ToolCall& call) { return tool_call(plan, choice.index(), call); };
   JsonObject message;
-  if (is_first_sending(choice)) message.add("role", R"("assistant")");
+  if (!choice.has_sent()) message.add("role", R"("assistant")");
   message.add("content", part.content.empty() && !part.calls.empty() ? "null" : json_string(part.content));
+  if (!part.thoughts.empty()) message.add("reasoning_content", json_string(part.thoughts));
   if (!part.calls.empty()) message.add("tool_calls", json_array(part.calls, write_call));
   return message.text();
 }
@@ -128,7 +116,7 @@ std::string format_choice(const Tokenizer& tokenizer, const Plan& plan, const Ch
   result.add("finish_reason", finish_reason(choice.finish_reason()));
   if (plan.returns_token_ids) {
     result.add("token_ids", json_ids(unsent.tokens));
-    if (!chat && is_first_sending(choice)) result.add("prompt_token_ids", json_ids(choice.prompt()));
+    if (!chat && !choice.has_sent()) result.add("prompt_token_ids", json_ids(choice.prompt()));
   }
   return result.text();
 }
@@ -149,6 +137,23 @@ std::string_view object_name(const Plan& plan) {
 
 }  // namespace
 
+std::string json_ids(std::span<const TokenId> tokens) {
+  return json_array(tokens, [](TokenId token) { return std::to_string(token); });
+}
+
+// A token that is part of a character is spelled out in bytes, as OpenAI does, so that such tokens stay distinct.
+std::string json_token(const Tokenizer& tokenizer, TokenId token) {
+  const std::string_view bytes = tokenizer.token_bytes(token);
+  if (is_utf8(bytes)) return json_string(bytes);
+  std::string spelled = "bytes:";
+  for (const char byte : bytes) spelled += formatted("\\x{:02x}", static_cast<uint8_t>(byte));
+  return json_string(spelled);
+}
+
+std::string json_call_id(const Plan& plan, size_t choice, const ToolCall& call) {
+  return formatted(R"("call_{:016x}")", mix_bits(mix_bits(plan.nonce + choice) + call.index));
+}
+
 std::string format_response(const Tokenizer& tokenizer, const Plan& plan, std::span<const Choice> choices,
                             const std::optional<Usage>& usage) {
   const bool chat = plan.endpoint == Endpoint::kChat;
@@ -160,7 +165,7 @@ std::string format_response(const Tokenizer& tokenizer, const Plan& plan, std::s
       .add("model", json_string(plan.model))
       .add("choices", json_array(choices, write_choice));
   if (usage || plan.streams_usage) response.add("usage", usage ? format_usage(*usage) : "null");
-  if (chat && plan.returns_token_ids && !choices.empty() && is_first_sending(choices.front())) {
+  if (chat && plan.returns_token_ids && !choices.empty() && !choices.front().has_sent()) {
     response.add("prompt_token_ids", json_ids(choices.front().prompt()));
   }
   return response.text();

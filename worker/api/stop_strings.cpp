@@ -11,6 +11,14 @@ size_t unfinished_marker_bytes(std::string_view text, std::string_view marker) {
   return bytes;
 }
 
+TextBeforeMarker text_before_marker(std::string_view text, std::string_view marker, std::string_view padding) {
+  const size_t at = text.find(marker);
+  const bool found = at != std::string_view::npos;
+  const size_t doubt_at = found ? at : text.size() - unfinished_marker_bytes(text, marker);
+  return {text.substr(0, doubt_at).find_last_not_of(padding) + 1,
+          found ? std::optional(at + marker.size()) : std::nullopt};
+}
+
 std::string StopFilter::push(std::string_view text) {
   if (stopped_) return {};
   held_ += text;

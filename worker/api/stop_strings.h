@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,6 +10,15 @@ namespace stoker {
 
 // How many bytes at the end of `text` could be the beginning of `marker`.
 size_t unfinished_marker_bytes(std::string_view text, std::string_view marker);
+
+struct TextBeforeMarker {
+  size_t bytes = 0;  // certain to be neither part of the marker nor the padding in front of it
+  std::optional<size_t> marker_end;
+};
+
+// Seeks the first `marker` in a text that may grow. `padding` lists the characters that belong to a marker they
+// precede.
+TextBeforeMarker text_before_marker(std::string_view text, std::string_view marker, std::string_view padding);
 
 // Passes a growing text on up to its first stop string, holding back what may be the beginning of one. The strings
 // are not empty, and must outlive it.

@@ -3,27 +3,22 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
-#include "base/json.h"
 #include "base/text.h"
+#include "worker/api/markers.h"
 #include "worker/api/stop_strings.h"
 
 namespace stoker {
 namespace {
 
-constexpr std::string_view kOpeningTag = "<tool_call>";
-constexpr std::string_view kClosingTag = "</tool_call>";
-constexpr std::string_view kSpace = " \t\r\n";
-constexpr size_t kNowhere = std::string::npos;
+// The length of the JSON object that `text` begins with, or of all the text if the object does not end.
+size_t object_bytes(std::string_view text) {
+  JsonPlace place;
+  size_t bytes = 0;
+  while (bytes < text.size() && (bytes == 0 || place.depth() > 0)) place.step(text[bytes++]);
+  return bytes;
+}
 
 }  // namespace
-
-ToolFormat tool_format_of(std::string_view template_source) {
-  const auto has = [template_source](std::string_view text) { return template_source.find(text) != kNowhere; };
-  if (has(kOpeningTag)) return ToolFormat::kTagged;
-  if (has("tool_calls") && has(R"("parameters": )")) return ToolFormat::kBare;
-  return ToolFormat::kNone;
-}
 
 void ToolCallScanner::push(std::string_view text, AnswerPart& part) {
   held_ += text;
@@ -35,67 +30,85 @@ void ToolCallScanner::push(std::string_view text, AnswerPart& part) {
       scan_bare(part);
       break;
     case ToolFormat::kTagged:
-      for (bool found = true; found;) found = call_at_ == kNowhere ? find_opening_tag(part) : find_closing_tag(part);
+    case ToolFormat::kXml:
+      for (bool found = true; found && !is_full();) found = call_at_ ? find_closing_tag(part) : find_opening_tag(part);
       break;
   }
 }
 
 void ToolCallScanner::flush(AnswerPart& part) {
+  if (format_ == ToolFormat::kBare) take_bare_calls(part);
   // Models sometimes end their turn without the closing tag.
-  const size_t json_at = format_ == ToolFormat::kBare ? 0 : call_at_;
-  if (json_at != kNowhere && take_call(std::string_view(held_).substr(json_at), part)) return;
-  if (calls_ == 0 || !trim(held_).empty()) release(held_.size(), part);
+  if (call_at_ && take_tagged_call(held_.size(), part)) return;
+  if (!is_full() && (calls_ == 0 || !trim(held_).empty())) release(held_.size(), part);
 }
 
 // White space is held back with what may be a tag, because it is no content if a call follows.
 bool ToolCallScanner::find_opening_tag(AnswerPart& part) {
-  const size_t tag_at = held_.find(kOpeningTag);
-  const size_t doubt_at = tag_at != kNowhere ? tag_at : held_.size() - unfinished_marker_bytes(held_, kOpeningTag);
-  const size_t content_bytes = std::string_view(held_).substr(0, doubt_at).find_last_not_of(kSpace) + 1;
+  const auto [content_bytes, tag_end] = text_before_marker(held_, kCallOpening, kWhiteSpace);
   release(content_bytes, part);
-  if (tag_at == kNowhere) return false;
-  call_at_ = searched_ = tag_at - content_bytes + kOpeningTag.size();
+  if (!tag_end) return false;
+  call_at_ = scanned_ = *tag_end - content_bytes;
+  place_ = {};
   return true;
 }
 
+// A closing tag inside an argument is part of that argument.
 bool ToolCallScanner::find_closing_tag(AnswerPart& part) {
-  const size_t tag_at = held_.find(kClosingTag, searched_);
-  if (tag_at == kNowhere) {
-    searched_ = std::max(searched_, held_.size() - unfinished_marker_bytes(held_, kClosingTag));
-    return false;
+  while (scanned_ < held_.size()) {
+    place_.step(held_[scanned_++]);
+    std::string_view inside = std::string_view(held_).substr(*call_at_, scanned_ - *call_at_);
+    if (!inside.ends_with(kCallClosing)) continue;
+    inside.remove_suffix(kCallClosing.size());
+    if (format_ == ToolFormat::kXml ? !ends_xml_call(inside) : place_.in_string()) continue;
+
+    if (take_tagged_call(scanned_ - kCallClosing.size(), part)) {
+      held_.erase(0, scanned_);
+    } else {
+      release(scanned_, part);
+    }
+    call_at_.reset();
+    return true;
   }
-  const size_t json_at = std::exchange(call_at_, kNowhere);
-  const size_t end = tag_at + kClosingTag.size();
-  if (take_call(std::string_view(held_).substr(json_at, tag_at - json_at), part)) {
-    held_.erase(0, end);
-  } else {
-    release(end, part);
-  }
-  return true;
+  return false;
+}
+
+bool ToolCallScanner::take_tagged_call(size_t end, AnswerPart& part) {
+  const std::string_view inside = std::string_view(held_).substr(*call_at_, end - *call_at_);
+  std::optional<ToolCall> call = format_ == ToolFormat::kXml ? read_xml_call(inside, plan_.tools)
+                                                             : read_json_call(inside, /*needs_arguments=*/false);
+  if (call) add_call(std::move(*call), part);
+  return call.has_value();
 }
 
 // An answer that begins as an object is held to its end. Any other is all content.
 void ToolCallScanner::scan_bare(AnswerPart& part) {
-  const size_t first = held_.find_first_not_of(kSpace);
-  if (first == kNowhere || held_[first] == '{') return;
+  const size_t first = held_.find_first_not_of(kWhiteSpace);
+  if (first == std::string::npos || held_[first] == '{') return;
   format_ = ToolFormat::kNone;
   release(held_.size(), part);
 }
 
-bool ToolCallScanner::take_call(std::string_view json, AnswerPart& part) {
-  Json call;
-  try {
-    call = parse_json(json, "a tool call");
-  } catch (const Error&) {
-    return false;
+// Without tags, a call differs from an answer that happens to be JSON only in that it has arguments, names one of the
+// request's tools, and is followed by no prose.
+void ToolCallScanner::take_bare_calls(AnswerPart& part) {
+  std::string_view rest = held_;
+  while (!is_full()) {
+    const std::string_view text = trim(rest);
+    const size_t bytes = object_bytes(text);
+    const size_t next = std::min(text.find_first_not_of("; \t\r\n", bytes), text.size());
+    std::optional<ToolCall> call = read_json_call(text.substr(0, bytes), /*needs_arguments=*/true);
+    if (!call || std::ranges::count(plan_.tools, call->name, &ToolSignature::name) == 0) break;
+    if (next < text.size() && text[next] != '{') break;
+    add_call(std::move(*call), part);
+    rest = text.substr(next);
   }
-  const auto name = call.find("name");
-  if (name == call.end() || !name->is_string()) return false;
-  const auto arguments = call.find(call.contains("arguments") ? "arguments" : "parameters");
-  // Without tags, only the arguments tell a call from an answer that happens to be JSON.
-  if (arguments == call.end() ? format_ == ToolFormat::kBare : !arguments->is_object()) return false;
-  part.calls.push_back({calls_++, name->get<std::string>(), arguments == call.end() ? "{}" : to_text(*arguments)});
-  return true;
+  held_ = std::string(rest);
+}
+
+void ToolCallScanner::add_call(ToolCall call, AnswerPart& part) {
+  call.index = calls_++;
+  part.calls.push_back(std::move(call));
 }
 
 void ToolCallScanner::release(size_t bytes, AnswerPart& part) {

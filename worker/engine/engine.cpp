@@ -4,33 +4,38 @@
 
 namespace stoker {
 
-Engine::Engine(const Tokenizer& tokenizer, Backend& backend, const BackendLimits& limits, int steps_in_flight,
+Engine::OpenRequest::OpenRequest(const ServedModel& model, const Open& open) : response(model.tokenizer, open) {
+  if (const std::string& source = response.plan().grammar; !source.empty()) grammar = model.grammars.compile(source);
+}
+
+Engine::Engine(const ServedModel& model, Backend& backend, const BackendLimits& limits, int steps_in_flight,
                Backend* prefill_lane)
-    : tokenizer_(tokenizer), scheduler_(backend, limits, steps_in_flight, prefill_lane) {}
+    : model_(model), scheduler_(backend, limits, steps_in_flight, prefill_lane) {}
 
 void Engine::handle(const Open& open) {
   handle(Close{open.request});  // the journal overrules whatever is known here
-  requests_.try_emplace(open.request, tokenizer_, open);
+  requests_.try_emplace(open.request, model_, open);
 }
 
 void Engine::handle(const Run& run) {
   const auto request = requests_.find(run.sequence.request);
   const auto index = static_cast<size_t>(run.sequence.choice);
-  if (request == requests_.end() || request->second.choices().at(index).finished()) {
+  if (request == requests_.end() || request->second.response.choices().at(index).finished()) {
     never_run_.push_back(run.sequence);
     return;
   }
-  ResponseWriter& response = request->second;
+  ResponseWriter& response = request->second.response;
   const Choice& choice = response.choices()[index];
   response.set_cached_tokens(index, run.cached_tokens);
-  scheduler_.run(run,
-                 {choice.tokens(), choice.prompt().size(), response.plan().choices[index], response.plan().sampling});
+  const Plan& plan = response.plan();
+  scheduler_.run(run, {choice.tokens(), choice.prompt().size(), plan.choices[index], plan.sampling,
+                       request->second.grammar, plan.scores_prompts() && choice.answer_tokens() == 0});
 }
 
 void Engine::handle(const Close& close) {
   const auto request = requests_.find(close.request);
   if (request == requests_.end()) return;
-  for (const Choice& choice : request->second.choices()) {
+  for (const Choice& choice : request->second.response.choices()) {
     scheduler_.cancel({close.request, static_cast<int32_t>(choice.index())});
   }
   requests_.erase(request);
@@ -54,9 +59,9 @@ void Engine::report(const StepResult& result, Progress& progress) {
   Advance& advance = progress.advances.emplace_back(Advance{.sequence = id, .computed = result.computed});
   if (!result.sample) return;
 
-  ResponseWriter& response = requests_.at(id.request);
+  ResponseWriter& response = requests_.at(id.request).response;
   const auto index = static_cast<size_t>(id.choice);
-  ResponseWriter::Written written = response.add(index, *result.sample);
+  ResponseWriter::Written written = response.add(index, *result.sample, scheduler_.take_prompt_scores(id));
   advance.token = result.sample->chosen.token;
   advance.record = std::move(written.record);
   advance.finished = response.choices()[index].finished();

@@ -7,15 +7,16 @@
 
 #include "ipc/engine_protocol.h"
 #include "worker/api/response.h"
+#include "worker/api/served_model.h"
 #include "worker/engine/scheduler.h"
 
 namespace stoker {
 
 // The open requests of one instance: joins the scheduler to their responses, as ipc/engine_protocol.h describes. It
-// does no I/O. For one thread; the tokenizer and the back ends must outlive it.
+// does no I/O. For one thread; the model and the back ends must outlive it.
 class Engine {
  public:
-  Engine(const Tokenizer& tokenizer, Backend& backend, const BackendLimits& limits, int steps_in_flight,
+  Engine(const ServedModel& model, Backend& backend, const BackendLimits& limits, int steps_in_flight,
          Backend* prefill_lane = nullptr);
 
   void handle(const Open& open);
@@ -29,11 +30,18 @@ class Engine {
   std::optional<Progress> advance();
 
  private:
+  struct OpenRequest {
+    OpenRequest(const ServedModel& model, const Open& open);
+
+    ResponseWriter response;
+    Grammar grammar;
+  };
+
   void report(const StepResult& result, Progress& progress);
 
-  const Tokenizer& tokenizer_;
+  const ServedModel& model_;
   Scheduler scheduler_;
-  std::map<uint64_t, ResponseWriter> requests_;
+  std::map<uint64_t, OpenRequest> requests_;
   std::vector<SequenceId> never_run_;  // Runs that crossed the end of their sequence
 };
 

@@ -6,7 +6,7 @@ namespace stoker {
 
 ParserThread::ParserThread(const ServedModel& model, std::function<void(const FromEngine&)> answer)
     : model_(model), answer_(std::move(answer)), thread_([this](const std::stop_token& stop) {
-        while (const std::optional<Job> job = next_job(stop)) answer_(parse(*job));
+        while (const std::optional<Job> job = next_job(stop)) answer_(answer_parse(model_, job->limits, job->request));
       }) {}
 
 void ParserThread::add(Parse request, const RequestLimits& limits) {
@@ -17,20 +17,17 @@ void ParserThread::add(Parse request, const RequestLimits& limits) {
   added_.notify_one();
 }
 
+void ParserThread::cancel(uint64_t request) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(jobs_, [request](const Job& job) { return job.request.request == request; });
+}
+
 std::optional<ParserThread::Job> ParserThread::next_job(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   if (!added_.wait(lock, stop, [this] { return !jobs_.empty(); })) return std::nullopt;
   Job job = std::move(jobs_.front());
   jobs_.pop_front();
   return job;
-}
-
-FromEngine ParserThread::parse(const Job& job) const {
-  try {
-    return parse_request(model_, job.limits, job.request);
-  } catch (const std::exception& error) {
-    return refusal(job.request.request, error);
-  }
 }
 
 }  // namespace stoker

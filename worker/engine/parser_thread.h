@@ -20,6 +20,8 @@ class ParserThread {
   ParserThread(const ServedModel& model, std::function<void(const FromEngine&)> answer);
 
   void add(Parse request, const RequestLimits& limits);
+  // Drops a request that is still waiting. It gets no answer.
+  void cancel(uint64_t request);
 
  private:
   struct Job {
@@ -28,7 +30,6 @@ class ParserThread {
   };
 
   std::optional<Job> next_job(const std::stop_token& stop);
-  FromEngine parse(const Job& job) const;
 
   const ServedModel& model_;
   std::function<void(const FromEngine&)> answer_;

@@ -39,7 +39,7 @@ void Scheduler::run(const Run& run, const SequenceStart& start) {
   const bool copies = run.copy_from >= 0;
   const auto copy_to = static_cast<size_t>(run.computed / KvLayout::kPageTokens);
   if (by_id_.contains(id) || run.computed < 0 || run.computed >= std::ssize(start.tokens) ||
-      (copies && copy_to >= run.pages.size())) {
+      (start.scores_prompt && run.computed > 0) || (copies && copy_to >= run.pages.size())) {
     fail("cannot run choice {} of request {} from token {} of {} on {} pages", id.choice, id.request, run.computed,
          start.tokens.size(), run.pages.size());
   }
@@ -51,11 +51,13 @@ void Scheduler::run(const Run& run, const SequenceStart& start) {
       .pages = run.pages,
       .sampling = {start.choice.seed, rule.temperature, rule.top_p, rule.min_p, rule.top_k, rule.top_logprobs},
       .penalties = Penalties(rule, start.tokens.first(start.prompt_tokens), start.tokens.subspan(start.prompt_tokens)),
+      .scored_tokens = start.scores_prompt ? static_cast<int32_t>(start.prompt_tokens) - 1 : 0,
       .last_input = static_cast<int32_t>(start.prompt_tokens) + start.choice.max_tokens - 2,
       .submitted = run.computed,
       .copying = copies,
   });
   Sequence& sequence = sequences_.back();
+  if (start.grammar.compiled) sequence.grammar.emplace(start.grammar, start.tokens.subspan(start.prompt_tokens));
   sequence.lane = lane_for(sequence);
   by_id_[id] = &sequence;
   // At once, because the page counts as filled even if the sequence is paused before its first step.
@@ -123,20 +125,27 @@ void Scheduler::add_to_step(Sequence& sequence, Step& step) {
     entry.fed_from = sequence.newest_sample;
   }
 
+  const int32_t scores = std::clamp(sequence.scored_tokens - position, 0, count);
+  if (scores > 0) {
+    entry.scored = std::span(sequence.tokens).subspan(static_cast<size_t>(position) + 1, static_cast<size_t>(scores));
+    entry.scored_top_logprobs = sequence.sampling.top_logprobs;
+  }
+
   const bool samples = end >= std::ssize(sequence.tokens);
   if (samples) {
     entry.sampling = sequence.sampling;
     entry.adjustments = sequence.penalties.adjustments();
+    if (sequence.grammar) entry.mask = sequence.grammar->allowed_tokens();
     sequence.newest_sample = step.samples++;
-    // A client is waiting for a first token. Penalties need the token, and going on without their sequences would
-    // split the batch in two that take turns, each reading all the weights.
-    step.runs_alone |= !sequence.has_sampled || sequence.penalties.depend_on_tokens();
+    // A client is waiting for a first token. Penalties and grammars need the token, and going on without their
+    // sequences would split the batch in two that take turns, each reading all the weights.
+    step.runs_alone |= !sequence.has_sampled || sequence.penalties.depend_on_tokens() || sequence.grammar;
     sequence.has_sampled = true;
   }
   sequence.submitted = end;
   ++sequence.steps_in_flight;
   step.tokens += count;
-  step.shares.push_back({&sequence, end, samples});
+  step.shares.push_back({&sequence, end, samples, scores});
   batch_.push_back(entry);
 }
 
@@ -160,21 +169,29 @@ std::vector<StepResult> Scheduler::collect() {
   std::vector<StepResult> results;
   results.reserve(step.shares.size());
   auto next_sample = samples.begin();
+  auto next_score = samples.begin() + step.samples;
   for (const Step::Share& share : step.shares) {
     Sequence& sequence = *share.sequence;
     --sequence.steps_in_flight;
     sequence.copying = false;
     StepResult result{.sequence = sequence.id, .computed = share.computed};
+    sequence.prompt_scores.insert(sequence.prompt_scores.end(), next_score, next_score + share.scores);
+    next_score += share.scores;
     if (share.samples) {
       const Sample& sample = result.sample.emplace(*next_sample++);
       check_finite(sample);
       sequence.tokens.push_back(sample.chosen.token);
       sequence.penalties.add_generated(sample.chosen.token);
+      if (sequence.grammar) sequence.grammar->add_generated(sample.chosen.token);
     }
     sequence.lane = lane_for(sequence);
     if (sequence.state != State::kCancelled) results.push_back(result);
   }
   return results;
+}
+
+std::vector<Sample> Scheduler::take_prompt_scores(const SequenceId& id) {
+  return std::exchange(by_id_.at(id)->prompt_scores, {});
 }
 
 std::vector<SequenceId> Scheduler::take_released() {

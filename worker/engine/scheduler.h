@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ipc/engine_protocol.h"
+#include "worker/api/grammar.h"
 #include "worker/api/plan.h"
 #include "worker/backends/backend.h"
 #include "worker/engine/penalties.h"
@@ -22,6 +23,8 @@ struct SequenceStart {
   size_t prompt_tokens = 0;
   ChoicePlan choice;
   const SamplingRule& rule;
+  Grammar grammar;             // empty if the answer is free
+  bool scores_prompt = false;  // if so, it has no token yet and is run from the start
 };
 
 // What one step did for one sequence.
@@ -55,6 +58,8 @@ class Scheduler {
   bool submit();
   // Waits for the oldest step of the lane that is first to finish one.
   std::vector<StepResult> collect();
+  // The scores of its prompt, for a sequence whose first sample collect() has just given. Otherwise none.
+  std::vector<Sample> take_prompt_scores(const SequenceId& id);
   // The paused and cancelled sequences whose pages the back end has stopped using since the last call.
   std::vector<SequenceId> take_released();
 
@@ -70,6 +75,9 @@ class Scheduler {
     std::vector<int32_t> pages;
     SamplingParams sampling;
     Penalties penalties;
+    std::optional<GrammarState> grammar;
+    int32_t scored_tokens = 0;  // how many inputs, from the first on, predict a prompt token that is to be scored
+    std::vector<Sample> prompt_scores;
     int32_t last_input = 0;  // the position of the input that gives its last token
     int32_t submitted = 0;   // tokens that have been input to a step, collected or not
     bool copying = false;    // no step that follows its page copy has been collected
@@ -87,6 +95,7 @@ class Scheduler {
       Sequence* sequence;
       int32_t computed;
       bool samples;
+      int32_t scores;
     };
     std::vector<Share> shares;
     int32_t tokens = 0;

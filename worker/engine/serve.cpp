@@ -10,6 +10,7 @@
 #include <future>
 #include <mutex>
 
+#include "base/units.h"
 #include "worker/backends/device.h"
 #include "worker/engine/canary.h"
 #include "worker/engine/engine.h"
@@ -20,6 +21,8 @@
 
 namespace stoker {
 namespace {
+
+constexpr size_t kLargeBodyBytes = 64 * kKiB;
 
 // The weights and the KV cache.
 struct Memory {
@@ -80,9 +83,10 @@ class Server {
         model_(model),
         warm_(warm),
         // The CPU computes on this thread: a queued step would overlap nothing, and make new sequences wait.
-        engine_(model.tokenizer, *warm.lanes.main, backend_limits(setup),
-                runs_on_cpu(setup) ? 1 : Backend::kMaxStepsInFlight, warm.lanes.prefill.get()),
-        parser_(model, [this](const FromEngine& answer) { send(answer); }) {}
+        engine_(model, *warm.lanes.main, backend_limits(setup), runs_on_cpu(setup) ? 1 : Backend::kMaxStepsInFlight,
+                warm.lanes.prefill.get()),
+        parser_(model, [this](const FromEngine& answer) { send(answer); }),
+        large_parser_(model, [this](const FromEngine& answer) { send(answer); }) {}
 
   void run() {
     send(Tuned{warm_.tuning});
@@ -131,7 +135,13 @@ class Server {
   }
   void handle(Parse parse) {
     const int32_t max_context = context_of_kv_region(setup_, warm_.page_bytes, warm_.memory.kv_bytes());
-    parser_.add(std::move(parse), {max_context, setup_.max_json_depth});
+    ParserThread& parser = parse.body.size() > kLargeBodyBytes ? large_parser_ : parser_;
+    parser.add(std::move(parse), {max_context, setup_.max_json_depth});
+  }
+  void handle(Close close) {
+    parser_.cancel(close.request);
+    large_parser_.cancel(close.request);
+    engine_.handle(close);
   }
   void handle(const auto& message) { engine_.handle(message); }
 
@@ -150,6 +160,7 @@ class Server {
   std::mutex sending_;
   Engine engine_;
   ParserThread parser_;
+  ParserThread large_parser_;  // so that a small request never waits behind a large one
 };
 
 }  // namespace

@@ -25,6 +25,9 @@ Bpe::Bpe(Vocabulary vocabulary, const SpelledMerges& merges, Options options, st
   for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
     byte_tokens_[byte] = find_ordinary(options.byte_level ? spell_bytes(std::string(1, static_cast<char>(byte)))
                                                           : fallback_spelling(byte));
+    // Gemma spells the tab as itself, and may have no byte token for it.
+    if (!byte_tokens_[byte] && !options.byte_level && byte < 0x80)
+      byte_tokens_[byte] = find_ordinary(std::string(1, static_cast<char>(byte)));
     // Without an unknown token, `tokenizers` drops a byte that it cannot spell. SmolLM2 lacks a few.
     if (!byte_tokens_[byte] && (options.has_unknown_token || !options.byte_level)) {
       fail_input("a vocabulary with no token for the byte 0x{:02X} is not supported", byte);

@@ -51,6 +51,7 @@ class Bpe {
   // Appends the tokens of `word`, in time O(n log n).
   void encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& tokens) const;
 
+  const TokenStrings& spellings() const { return vocabulary_.spellings(); }
   bool is_special(TokenId id) const { return id >= 0 && id < std::ssize(is_special_) && is_special_[id]; }
 
  private:

@@ -5,8 +5,10 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "base/units.h"
 #include "worker/text/jinja/budget.h"
+#include "worker/text/jinja/from_json.h"
 #include "worker/text/jinja/interpreter.h"
 #include "worker/text/jinja/parser.h"
 #include "worker/text/tokenizer_config.h"
@@ -24,6 +26,7 @@ constexpr uint64_t kBudgetPerRequestUnit = 64;
 struct Program {
   std::string source;
   jinja::Block block;
+  std::string failure;  // why the source cannot be parsed, if it cannot
 };
 
 Program compile(std::string source, const fs::path& file) {
@@ -31,7 +34,9 @@ Program compile(std::string source, const fs::path& file) {
     jinja::Block block = jinja::parse(source);
     return {std::move(source), std::move(block)};
   } catch (const Error& error) {
-    fail_input("cannot load the chat template in {}: {}", file.string(), error.what());
+    log_warning("cannot read the chat template in {}, so only completions will work: {}", file.string(), error.what());
+    return {.failure =
+                formatted("cannot read the model's chat template in {}: {}", file.filename().string(), error.what())};
   }
 }
 
@@ -50,48 +55,15 @@ std::optional<Program> load_program(const fs::path& folder, const fs::path& file
   return std::nullopt;
 }
 
-Value marked_string(std::string_view text) {
-  if (!is_utf8(text)) fail_input("the chat holds text that is not UTF-8");
-  return Value::string(MarkedText(text, true));
-}
-
-// Some templates spell a special token around the role, as in '<|' + role + '|>', so the standard roles are trusted.
-bool is_standard_role(const std::string& key, const Json& value) {
-  if (key != "role" || !value.is_string()) return false;
-  const auto& role = value.get_ref<const std::string&>();
-  return role == "system" || role == "developer" || role == "user" || role == "assistant" || role == "tool";
-}
-
-Value from_request(const Json& json) {
-  if (json.is_string()) return marked_string(json.get_ref<const std::string&>());
-  if (json.is_boolean()) return Value::boolean(json.get<bool>());
-  if (json.is_number_float()) return Value::real(json.get<double>());
-  if (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX) return Value::huge_integer(json.get<uint64_t>());
-  if (json.is_number()) return Value::integer(json.get<int64_t>());
-  if (json.is_array()) {
-    jinja::Items items;
-    for (const Json& item : json) items.push_back(from_request(item));
-    return Value::list(std::move(items));
-  }
-  if (!json.is_object()) return Value::none();
-  jinja::Members members;
-  for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
-    members.emplace_back(marked_string(key), is_standard_role(key, value)
-                                                 ? Value::string(value.get_ref<const std::string&>())
-                                                 : from_request(value));
-  }
-  return Value::dict(std::move(members));
-}
-
 // Returns what that cost, as the measure of the request's size.
 uint64_t add_request(const Json& messages, const Json& tools, const Json& variables, jinja::Members& into) {
   const jinja::Budget meter(UINT64_MAX);
   if (!variables.is_null()) {
-    const Value extra = from_request(variables);
+    const Value extra = jinja::from_json(variables);
     into.insert(into.end(), extra.members().begin(), extra.members().end());
   }
-  into.emplace_back(Value::string("messages"), from_request(messages));
-  into.emplace_back(Value::string("tools"), from_request(tools));
+  into.emplace_back(Value::string("messages"), jinja::from_json(messages));
+  into.emplace_back(Value::string("tools"), jinja::from_json(tools));
   return meter.spent();
 }
 
@@ -125,19 +97,17 @@ ChatTemplate::ChatTemplate(ChatTemplate&& other) noexcept = default;
 ChatTemplate& ChatTemplate::operator=(ChatTemplate&& other) noexcept = default;
 ChatTemplate::~ChatTemplate() = default;
 
-RenderedChat ChatTemplate::render(const Tokenizer& tokenizer, const Json& messages, const Json& tools,
-                                  const Json& variables) const {
+MarkedText ChatTemplate::render(const Json& messages, const Json& tools, const Json& variables) const {
   const std::optional<Program>& program = parts_->program(!tools.is_null());
   if (!program) fail_input("this model has no chat template; use /v1/completions, or add a chat_template.jinja");
+  if (!program->failure.empty()) fail_input("{}", program->failure);
   jinja::Members all = parts_->variables;
   const uint64_t request_units = add_request(messages, tools, variables, all);
-  MarkedText text;
   try {
-    text = jinja::render(program->block, all, kBaseBudget + kBudgetPerRequestUnit * request_units);
+    return jinja::render(program->block, all, kBaseBudget + kBudgetPerRequestUnit * request_units);
   } catch (const Error& error) {
     fail_input("the model's chat template cannot render this chat: {}", error.what());
   }
-  return {std::string(text.view()), tokenizer.encode(text)};
 }
 
 std::string_view ChatTemplate::source() const {

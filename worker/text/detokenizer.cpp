@@ -28,10 +28,10 @@ std::string take_finished(std::string& bytes) {
 Detokenizer::Detokenizer(const Tokenizer& tokenizer, Start start)
     : parts_(&tokenizer.parts()), drops_space_(start == Start::kNewText && parts_->decoder.drops_first_space()) {}
 
-std::string Detokenizer::push(TokenId id) {
+std::string Detokenizer::push(TokenId id, bool spells_special) {
   const Decoder& decoder = parts_->decoder;
   const std::string_view bytes = decoder.token_bytes()[id];
-  if (bytes.empty() || parts_->bpe.is_special(id)) return {};
+  if (bytes.empty() || (parts_->bpe.is_special(id) && !spells_special)) return {};
   if (decoder.byte_level()) return take_finished(held_ += bytes);
   // One bad byte turns a whole run of fallback bytes into U+FFFD, so none is certain until the run ends.
   if (decoder.is_fallback_byte(id)) {

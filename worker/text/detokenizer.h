@@ -16,8 +16,9 @@ class Detokenizer {
 
   explicit Detokenizer(const Tokenizer& tokenizer, Start start = Start::kNewText);
 
-  // The text that this token completes, often empty. Special tokens and ids outside the vocabulary give nothing.
-  std::string push(TokenId id);
+  // The text that this token completes, often empty. Ids outside the vocabulary give nothing, and so do special
+  // tokens unless `spells_special`.
+  std::string push(TokenId id, bool spells_special = false);
   // What is still held back, with U+FFFD for an unfinished character. Call it after the last token.
   std::string flush();
 

@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "base/error.h"
+#include "worker/text/utf8.h"
 
 namespace stoker {
 namespace {
@@ -22,12 +23,6 @@ std::string literal_pattern(std::string_view text) {
   return pattern;
 }
 
-Regex split_pattern(const JsonNode& setting) {
-  if (setting["behavior"].text() != "Isolated") setting["behavior"].unsupported();
-  const JsonNode pattern = setting["pattern"];
-  return Regex(pattern["String"] ? literal_pattern(pattern["String"].text()) : pattern["Regex"].text());
-}
-
 }  // namespace
 
 PreTokenizer::PreTokenizer(const JsonNode& setting) {
@@ -41,7 +36,7 @@ void PreTokenizer::add(const JsonNode& setting) {
   if (type == "Sequence") {
     for (const JsonNode& step : setting["pretokenizers"].elements_if_any()) add(step);
   } else if (type == "Split") {
-    steps_.emplace_back(split_pattern(setting));
+    add_split(setting);
   } else if (type == "Digits") {
     steps_.emplace_back(Regex(setting["individual_digits"].flag() ? R"(\p{N})" : R"(\p{N}+)"));
   } else if (type == "Metaspace") {
@@ -52,6 +47,18 @@ void PreTokenizer::add(const JsonNode& setting) {
     byte_level_ = true;
   } else {
     setting["type"].unsupported();
+  }
+}
+
+void PreTokenizer::add_split(const JsonNode& setting) {
+  const std::string behavior = setting["behavior"].text();
+  const JsonNode literal = setting["pattern"]["String"];
+  if (behavior == "Isolated") {
+    steps_.emplace_back(Regex(literal ? literal_pattern(literal.text()) : setting["pattern"]["Regex"].text()));
+  } else if (behavior == "MergedWithPrevious" && literal && !literal.text().empty() && !setting["invert"].flag()) {
+    steps_.emplace_back(CutAfter{literal.text()});
+  } else {
+    setting["behavior"].unsupported();
   }
 }
 
@@ -80,6 +87,12 @@ void PreTokenizer::split_from(size_t step, std::string_view text, bool starts_in
     regex->split(text, [&](std::string_view part) {
       split_from(step + 1, part, starts_input && part.data() == text.data(), take);
     });
+  } else if (const auto* cut = std::get_if<CutAfter>(&steps_[step])) {
+    for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
+      const size_t found = find_text(text, cut->delimiter, begin);
+      end = found == std::string_view::npos ? text.size() : found + cut->delimiter.size();
+      split_from(step + 1, text.substr(begin, end - begin), starts_input && begin == 0, take);
+    }
   } else {
     const auto& [space, prefix] = std::get<Spacing>(steps_[step]);
     const bool wants_prefix = prefix == Spacing::Prefix::kAlways || (prefix == Spacing::Prefix::kFirst && starts_input);

@@ -34,11 +34,17 @@ class PreTokenizer {
     Prefix prefix;
   };
 
+  // Ends a word after each `delimiter`.
+  struct CutAfter {
+    std::string delimiter;
+  };
+
   void add(const JsonNode& setting);
+  void add_split(const JsonNode& setting);
   void add_metaspace(const JsonNode& setting);
   void split_from(size_t step, std::string_view text, bool starts_input, const TakeWord& take) const;
 
-  std::vector<std::variant<Regex, Spacing>> steps_;
+  std::vector<std::variant<Regex, Spacing, CutAfter>> steps_;
   bool byte_level_ = false;
 };
 

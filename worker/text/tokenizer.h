@@ -29,8 +29,9 @@ class Tokenizer {
   // Special tokens spelled out in `text` are matched. `add_special_tokens` adds those that the post-processor puts
   // around a text, usually a BOS. Text that is not UTF-8 is refused.
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const;
-  // Adds nothing, and matches no special token that covers a marked byte.
-  std::vector<TokenId> encode(const MarkedText& text) const;
+  // Matches no special token that covers a marked byte. Gives nothing, and stops working, once the text is known to
+  // have more than `most_tokens`.
+  std::optional<std::vector<TokenId>> encode(const MarkedText& text, bool add_special_tokens, size_t most_tokens) const;
 
   // What the token adds to a text; not always whole characters. Empty for an id outside the vocabulary. Valid as
   // long as the tokenizer.

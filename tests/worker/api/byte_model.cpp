@@ -35,22 +35,28 @@ std::string template_source(ToolFormat tools) {
   std::string calls;
   if (tools != ToolFormat::kNone) {
     calls = "{% for call in message.tool_calls or [] %}";
-    calls += tools == ToolFormat::kTagged ? "<tool_call>" : R"("parameters": )";
+    calls += tools == ToolFormat::kBare ? R"("parameters": )" : "<tool_call>";
+    if (tools == ToolFormat::kXml) calls += "{# <function= <parameter= #}";
     calls += "{{ call.function.arguments | tojson }}{% endfor %}";
   }
   return "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+         "{# </think> #}{% if enable_thinking is false %}(no thoughts){% endif %}"
          "{% if complaint is defined %}{{ raise_exception(complaint) }}{% endif %}"
-         "{% for message in messages %}{{ message.role }}:{{ message.content }}" +
-         calls + "<|end|>{% endfor %}{{ opening or '' }}";
+         "{% for message in messages %}{{ message.role }}:{{ message.reasoning_content }}{{ message.content }}" +
+         calls + "<|end|>{% endfor %}{{ '<think>' if thinks }}{{ opening or '' }}";
 }
 
 }  // namespace
 
 ServedModel make(ToolFormat tools, GenerationDefaults generation) {
+  return with_template(template_source(tools), std::move(generation));
+}
+
+ServedModel with_template(const std::string& source, GenerationDefaults generation) {
   std::string folder = fs::temp_directory_path() / "stoker-byte-model-XXXXXX";
   if (::mkdtemp(folder.data()) == nullptr) fail_errno("cannot create {}", folder);
   std::ofstream(folder + "/tokenizer.json") << tokenizer_json();
-  std::ofstream(folder + "/chat_template.jinja") << template_source(tools);
+  std::ofstream(folder + "/chat_template.jinja") << source;
   generation.eos_tokens = {kEos};
   ServedModel model({.folder = folder, .architecture = {.vocab = kVocab}, .generation = std::move(generation)});
   fs::remove_all(folder);

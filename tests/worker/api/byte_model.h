@@ -19,10 +19,12 @@ inline constexpr int32_t kVocab = 288;
 
 inline constexpr const char* kChat = "/v1/chat/completions";
 inline constexpr const char* kCompletion = "/v1/completions";
+inline constexpr const char* kResponses = "/v1/responses";
 inline constexpr RequestLimits kLimits{.max_context = 512, .max_json_depth = 16};
 
 // `tools` is how its chat template writes calls.
 ServedModel make(ToolFormat tools = ToolFormat::kTagged, GenerationDefaults generation = {});
+ServedModel with_template(const std::string& source, GenerationDefaults generation = {});
 
 Parsed parse(const ServedModel& model, const char* path, std::string_view body, const RequestLimits& limits = kLimits);
 

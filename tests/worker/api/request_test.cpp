@@ -20,8 +20,8 @@ Plan plan_of_chat(const std::string& more, const ServedModel& served = plain_mod
   return decode_plan(parse(served, kChat, chat(more)).plan);
 }
 
-std::string rendered(const std::string& body) {
-  const Parsed parsed = parse(plain_model(), kChat, body);
+std::string rendered(const std::string& body, const char* path = kChat) {
+  const Parsed parsed = parse(plain_model(), path, body);
   std::string text;
   for (const TokenId token : parsed.choices.at(0).prompt)
     text += token == kEos ? "$" : plain_model().tokenizer.token_bytes(token);
@@ -63,11 +63,13 @@ TEST(Request, RefusesABadParameterByName) {
       {R"("stream": 1)", "stream"},
       {R"("stream_options": {"usage": true})", "stream_options.usage"},
       {R"("cache_salt": 1)", "cache_salt"},
-      {R"("response_format": {"type": "json_object"})", "response_format"},
+      {R"("response_format": {"type": "regex"})", "response_format.type"},
+      {R"("response_format": {"type": "json_schema", "json_schema": {}})", "response_format.json_schema.schema"},
       {R"("echo": true)", "echo"},
       {R"("prompt": "hi")", "prompt"},
       {R"("tool_choice": "required")", "tool_choice"},
-      {R"("tools": [{"type": "function", "function": {"name": "f", "strict": true}}])", "tools[0].function.strict"},
+      {R"("tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}})",
+       "tool_choice.function.name"},
       {R"("tools": [{"type": "custom"}])", "tools[0].type"},
       {R"("chat_template_kwargs": [])", "chat_template_kwargs"},
       {R"("chat_template_kwargs": {"complaint": "no"})", "messages"},
@@ -76,8 +78,7 @@ TEST(Request, RefusesABadParameterByName) {
       {R"("messages": [{"role": "user"}])", "messages[0].content"},
       {R"("messages": [{"role": "user:", "content": ""}])", "messages[0].role"},
       {R"("messages": [{"role": "user", "content": [{"type": "image_url"}]}])", "messages[0].content[0].type"},
-      {R"("messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}])",
-       "messages[0].tool_calls[0].function.arguments"},
+      {R"("messages": [{"role": "assistant", "content": "a", "prefix": true}])", "messages[0].prefix"},
   };
   for (const auto& [members, param] : cases) EXPECT_EQ(error_of(kChat, chat("," + members)).param(), param) << members;
 }
@@ -93,7 +94,8 @@ TEST(Request, RefusesABadPromptByItsPlace) {
 
 TEST(Request, AcceptsWhatCannotChangeTheAnswer) {
   const std::string harmless = R"(, "user": "u", "metadata": {"a": "b"}, "store": true, "unheard_of": null,
-      "temperature": null, "best_of": 1.0, "response_format": {"type": "text"}, "tools": [], "stop": [""])";
+      "temperature": null, "best_of": 1.0, "response_format": {"type": "text"}, "tools": [], "stop": [""],
+      "reasoning_effort": "low", "cache_control": {"type": "ephemeral"})";
   EXPECT_EQ(parse(plain_model(), kChat, chat(harmless)).plan, parse(plain_model(), kChat, chat("")).plan);
 }
 
@@ -143,6 +145,8 @@ TEST(Request, AnAnswerFitsTheContext) {
   EXPECT_EQ(max_tokens(kCompletion, completion(""), 3), 1);
   EXPECT_STREQ(error_of(kChat, chat(""), {7, 16}).what(),
                "'messages' has 8 tokens, but the context holds 7, the answer included");
+  EXPECT_STREQ(error_of(kChat, chat(""), {3, 16}).what(),
+               "'messages' has over 6 tokens, but the context holds 3, the answer included");
   EXPECT_EQ(error_of(kCompletion, completion(""), {2, 16}).code(), "context_length_exceeded");
   EXPECT_EQ(error_of(kChat, chat(R"(, "max_tokens": 93)"), {100, 16}).code(), "context_length_exceeded");
 }
@@ -178,6 +182,57 @@ TEST(Request, MessagesReachTheTemplateAsItExpectsThem) {
        "tool_calls": [{"id": "c", "type": "function", "function": {"name": "f", "arguments": "{\"x\":1}"}}]},
       {"role": "tool", "tool_call_id": "c", "content": "2"}]})"),
             "[f]system:1\n<|end|>$assistant:<tool_call>{\"x\": 1}$tool:2$go");
+}
+
+TEST(Request, AHistoryMayHoldWhatClientsSendBack) {
+  EXPECT_EQ(rendered(R"({"reasoning_effort": "none", "messages": [
+      {"role": "assistant", "id": "m", "reasoning": "hm,", "refusal": "", "cache_control": {}, "content": "a",
+       "tool_calls": [{"index": 0, "function": {"name": "f", "arguments": "{\"x\": [1,"}}]}]})"),
+            R"((no thoughts)assistant:hm,a<tool_call>"{\"x\": [1,"$)");
+}
+
+TEST(Request, AResponsesInputIsTheSameChat) {
+  const std::string input = R"({"instructions": "s", "tools": [{"type": "function", "name": "f"}], "input": [
+      {"role": "user", "content": [{"type": "input_text", "text": "u"}]},
+      {"type": "reasoning", "id": "r", "summary": [], "content": [{"type": "reasoning_text", "text": "hm,"}]},
+      {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]},
+      {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+      {"type": "function_call", "call_id": "2", "name": "f", "arguments": "{\"x\": 1}"},
+      {"type": "function_call_output", "call_id": "1", "output": "o"}]})";
+  EXPECT_EQ(rendered(input, kResponses),
+            R"([f]system:s$user:u$assistant:hm,a<tool_call>{}<tool_call>{"x": 1}$tool:o$)");
+  EXPECT_EQ(error_of(kResponses, R"({"input": "a", "previous_response_id": "r"})").param(), "previous_response_id");
+  EXPECT_EQ(error_of(kResponses, R"({"input": [{"type": "item_reference"}]})").param(), "input[0].type");
+  EXPECT_EQ(error_of(kResponses, R"({"input": "a", "tools": [{"type": "web_search"}]})").param(), "tools[0].type");
+}
+
+TEST(Request, TokenizingIsAnsweredAtOnceAndIgnoresTheContext) {
+  const auto answer = [](const char* path, const std::string& body) {
+    const auto whole = std::get<Refused>(answer_parse(plain_model(), {2, 16}, {.path = path, .body = body}));
+    return formatted("{} {}", whole.status, whole.body);
+  };
+  EXPECT_EQ(answer("/tokenize", R"({"prompt": "abc<|end|>", "return_token_strs": true})"),
+            R"(200 {"count":3,"max_model_len":2,"tokens":[259,99,256],"token_strs":["ab","c","<|end|>"]})");
+  EXPECT_TRUE(answer("/tokenize", chat("")).starts_with(R"(200 {"count":8,)"));
+  EXPECT_EQ(answer("/detokenize", R"({"tokens": [259, 195, 169, 256]})"), R"(200 {"prompt":"abé<|end|>"})");
+  EXPECT_TRUE(answer("/detokenize", R"({"tokens": [288]})").starts_with("400"));
+}
+
+TEST(Request, AToolFormatIsKnownByHowTheTemplateWritesACall) {
+  const std::vector<std::pair<std::string, ToolFormat>> cases = {
+      {"<tool_call>{{ f | tojson }}</tool_call>", ToolFormat::kTagged},
+      {"<tool_call><function={{ f.name }}><parameter=key>{{ f.arguments.key }}</parameter></function></tool_call>",
+       ToolFormat::kXml},
+      {R"({"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }} })", ToolFormat::kBare},
+      {"<tool_call>{{ f.name }}<arg_key>key</arg_key><arg_value>{{ f.arguments.key }}</arg_value></tool_call>",
+       ToolFormat::kNone},
+      {R"({# "parameters": #}[{{ f.name }}(key="{{ f.arguments.key }}") ])", ToolFormat::kNone},
+      {"[TOOL_CALLS]{{ [f] | tojson }}", ToolFormat::kNone},
+  };
+  for (const auto& [call, format] : cases) {
+    const std::string loop = "{% for m in messages %}{% for f in m.tool_calls | map(attribute='function') %}";
+    EXPECT_EQ(with_template(loop + call + "{% endfor %}{% endfor %}").tool_format, format) << call;
+  }
 }
 
 TEST(Request, ToolsNeedATemplateThatDefinesThem) {

@@ -3,7 +3,10 @@
 import json
 import math
 import shutil
+from typing import Literal
 
+import httpx
+import pydantic
 import pytest
 from support.models import seeded_model
 from support.server import Server
@@ -19,7 +22,12 @@ TOOL_TEMPLATE = """
 {%- for tool in tools or [] %}Call {{ tool.function.name }} within <tool_call> tags.{% endfor %}
 {%- for message in messages %}{{ message.content }}
 {%- for call in message.tool_calls or [] %}{{ call.function.arguments.city }}{% endfor %}
-{%- endfor %}"""
+{%- endfor %}{{ '<think>' if thinks }}"""
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    is_large: bool
 
 
 class Client:
@@ -39,6 +47,11 @@ class Client:
 
     def complete(self, prompt="One, two, three,", **options):
         return self.api.completions.create(prompt=prompt, **self.defaults | options)
+
+    def responding(self, **options):
+        """The arguments for a call of /v1/responses."""
+        defaults = {key: value for key, value in self.defaults.items() if key in ("model", "temperature")}
+        return defaults | {"input": QUESTION[0]["content"], "max_output_tokens": 12} | options
 
     def text(self, **options):
         return self.complete(**options).choices[0].text
@@ -149,7 +162,7 @@ def test_cached_tokens_are_reported_within_one_salt(client):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
         ({"extra_body": {"guided_regex": "a+"}}, "guided_regex"),
         ({"tools": [WEATHER]}, "tools"),
         ({"temperature": 3, "stream": True}, "temperature"),
@@ -179,3 +192,67 @@ def test_streamed_tool_calls_stay_apart(calling_model):
     calls = calling_model.chat_in_chunks(max_tokens=2).choices[0].message.tool_calls
     assert [json.loads(call.function.arguments) for call in calls] == [{"city": "Zürich"}] * 2
     assert calls[0].id != calls[1].id
+
+
+def test_both_endpoints_parse_an_answer_into_a_class(client):
+    options = client.defaults | {"max_tokens": 60}
+    chat = client.api.chat.completions.parse(messages=QUESTION, response_format=Capital, **options)
+    response = client.api.responses.parse(**client.responding(text_format=Capital, max_output_tokens=60))
+    assert chat.choices[0].message.parsed == response.output_parsed
+    assert response.output_parsed.city == "Paris"
+
+
+def test_a_forced_call_has_the_arguments_of_its_schema(calling_model):
+    forced = {"type": "function", "function": {"name": "Capital"}}
+    tools = [WEATHER, openai.pydantic_function_tool(Capital)]
+    choice = calling_model.chat(tools=tools, tool_choice=forced, max_tokens=200, temperature=1, seed=1).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "Capital")
+    Capital.model_validate_json(call.function.arguments, strict=True)
+
+
+def streamed_response(client, **options):
+    """The last event's response, once each event has been checked against the client's own types."""
+    with client.api.responses.with_streaming_response.create(stream=True, **client.responding(**options)) as reply:
+        lines = [line.removeprefix("data: ") for line in reply.iter_lines() if line.startswith("data: ")]
+    events = list(map(pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_json, lines))
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    response = events[-1].response
+    assert [event.item for event in events if event.type == "response.output_item.done"] == response.output
+    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == response.output_text
+    return response
+
+
+def test_a_response_is_the_chat_plain_and_streamed(client):
+    chat = client.chat(max_tokens=40)
+    plain = client.api.responses.create(**client.responding(max_output_tokens=40))
+    assert (plain.status, plain.output_text) == ("completed", chat.choices[0].message.content)
+    assert plain.usage.total_tokens == chat.usage.total_tokens
+    with client.api.responses.stream(**client.responding(max_output_tokens=40)) as stream:
+        assert stream.get_final_response().output_text == plain.output_text
+
+    cut = streamed_response(client, max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert plain.output_text.startswith(cut.output_text)
+
+
+def test_a_response_has_thoughts_and_calls_that_can_be_sent_back(calling_model):
+    tool = {"type": "function", "name": "weather", "parameters": {}, "strict": False}
+    bias = {"logit_bias": calling_model.defaults["logit_bias"]}
+    (call, _) = streamed_response(calling_model, tools=[tool], max_output_tokens=2, extra_body=bias).output
+    assert (call.name, call.arguments) == ("weather", '{"city": "Zürich"}')
+
+    history = [*QUESTION, call, {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}]
+    thinking = bias | {"chat_template_kwargs": {"thinks": True}}
+    response = streamed_response(calling_model, input=history, tools=[tool], max_output_tokens=1, extra_body=thinking)
+    assert [(item.type, item.content[0].text) for item in response.output] == [("reasoning", CALL)]
+    assert response.usage.output_tokens_details.reasoning_tokens == 1
+
+
+def test_tokenize_gives_the_tokens_of_the_prompt(client):
+    def post(path, **body):
+        return httpx.post(str(client.api.base_url.join(path)), json=body, trust_env=False).json()
+
+    prompt = client.chat(max_tokens=1, extra_body={"return_token_ids": True}).prompt_token_ids
+    assert post("/tokenize", messages=QUESTION)["tokens"] == prompt
+    assert post("/tokenize", prompt=post("/detokenize", tokens=prompt)["prompt"])["tokens"] == prompt

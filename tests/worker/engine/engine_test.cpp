@@ -22,7 +22,7 @@ constexpr BackendLimits kLimits{.max_sequences = 4, .max_step_tokens = 32, .max_
 class EngineTest : public testing::Test {
  protected:
   explicit EngineTest(bool two_lanes = false)
-      : engine(model.tokenizer, backend, kLimits, Backend::kMaxStepsInFlight, two_lanes ? &prefill_lane : nullptr) {}
+      : engine(model, backend, kLimits, Backend::kMaxStepsInFlight, two_lanes ? &prefill_lane : nullptr) {}
 
   void start(uint64_t request, size_t prompt_tokens, int32_t max_tokens, std::vector<int32_t> pages,
              const std::string& more = "", int32_t computed = 0) {

@@ -23,8 +23,9 @@ Open random_request(const ServedModel& model, std::mt19937& random, uint64_t id)
   for (char& letter : prompt) letter = static_cast<char>('a' + random() % 26);
   std::string body = formatted(R"({{"prompt": "{}", "n": {}, "max_tokens": {}, "seed": {}, "logprobs": 1)", prompt,
                                1 + random() % 2, 1 + random() % 40, random());
-  for (const char* option : {R"("temperature": 0)", R"("frequency_penalty": 1, "repetition_penalty": 1.5)",
-                             R"("logit_bias": {"256": 3})", R"("top_k": 9)"}) {
+  for (const char* option :
+       {R"("temperature": 0)", R"("frequency_penalty": 1, "repetition_penalty": 1.5)", R"("logit_bias": {"256": 3})",
+        R"("top_k": 9)", R"("echo": true)", R"("response_format": {"type": "json_object"})"}) {
     if (random() % 3 == 0) body += std::string(",") + option;
   }
   Open open = byte_model::open(byte_model::parse(model, byte_model::kCompletion, body + "}"));
@@ -41,16 +42,30 @@ std::string plain_answer(const ServedModel& model, const Open& request) {
   std::string body;
   for (const Choice& choice : writer.choices()) {
     const uint64_t seed = writer.plan().choices[choice.index()].seed;
+    std::vector<Sample> prompt_scores;
     for (int32_t position = 0; !choice.finished(); ++position) {
       const Penalties penalties(rule, choice.prompt(), choice.tokens().subspan(choice.prompt().size()));
       BatchEntry entry{
           .position = position, .count = 1, .tokens = choice.tokens().subspan(position, 1), .pages = pages};
-      if (position + 1 == std::ssize(choice.tokens())) {
+      std::optional<GrammarState> grammar;
+      if (position + 1 < std::ssize(choice.tokens())) {
+        entry.scored = choice.tokens().subspan(position + 1, 1);
+        entry.scored_top_logprobs = rule.top_logprobs;
+      } else {
+        if (const std::string& source = writer.plan().grammar; !source.empty()) {
+          entry.mask = grammar.emplace(model.grammars.compile(source), choice.tokens().subspan(choice.prompt().size()))
+                           .allowed_tokens();
+        }
         entry.sampling = {seed, rule.temperature, rule.top_p, rule.min_p, rule.top_k, rule.top_logprobs};
         entry.adjustments = penalties.adjustments();
       }
       backend.submit({&entry, 1});
-      for (const Sample& sample : backend.collect()) body += writer.add(choice.index(), sample).bytes;
+      const Sample sample = backend.collect().front();
+      if (entry.sampling) {
+        body += writer.add(choice.index(), sample, prompt_scores).bytes;
+      } else {
+        prompt_scores.push_back(sample);
+      }
     }
   }
   return body;
@@ -120,7 +135,9 @@ class RandomSupervisor {
   // In place, on a copy of the last page, or from the start as after a pre-emption.
   void run(const SequenceId& id, Sequence& sequence) {
     const auto way = random_() % 8;
-    if (way == 0) {
+    const Open& open = requests_[id.request].journal;
+    const ChoiceJournal& choice = open.choices[id.choice];
+    if (way == 0 || (decode_plan(open.plan).scores_prompts() && std::ssize(choice.tokens) == choice.prompt_tokens)) {
       for (const int32_t page : std::exchange(sequence.pages, {})) free_page(page);
       sequence.computed = 0;
     }
@@ -147,7 +164,7 @@ class RandomSupervisor {
     for (TinyBackend* lane : {&backend_, &prefill_lane_}) {
       while (lane->steps_in_flight() > 0) lane->collect();
     }
-    engine_.emplace(model_.tokenizer, backend_, kSmallLimits, 1 + static_cast<int>(random_() % 4 != 0),
+    engine_.emplace(model_, backend_, kSmallLimits, 1 + static_cast<int>(random_() % 4 != 0),
                     two_lanes_ ? &prefill_lane_ : nullptr);
     for (auto& [id, sequence] : sequences_) sequence.running = false;
     for (const Request& request : requests_) {

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support.text import SAMPLES, RefusedError, llama2, qwen, random_text
+from support.text import SAMPLES, RefusedError, gemma3, llama2, qwen, random_text
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -38,9 +38,14 @@ s | tojson, '😀é\x7f\b\f\v' | tojson(ensure_ascii=true), {1: 2, none: 3} | to
 n is iterable, s is iterable, none is iterable, missing is iterable, d is sequence, d is mapping, s is not string
 true is number, true is integer, 1.0 is float, 1 is boolean, 0 is false, true is true, 4 is even, 9 is divisibleby 3
 missing is undefined, none is none, 1 is eq 1, 1 is ne(1), range is callable, strftime_now('%%') , 1 is in n
+2 ** 3 ** 2, -2 ** 2, 2 * 3 ** 2, 2 ** -1, 4 ** 0.5, 0 ** 0, +n[0], dict(z=1, **d), n | join(**{'d': '-'})
+true is sameas true, 1 is sameas true, none is sameas(none), n is sameas n, n is not sameas [3, 1, 2], 0 is sameas false
+'%s=%d%%' | format(n, 2.9), '%(a)s%(a)d' | format(a=1), '%s' % d, '%f %.2f' % (1, 2.675), '%s' % 'é', 'a' % ()
+'{}={}'.format(s, n), '{1}{0}{{}}{x}'.format(1, 2, x=none)
 """.strip().split("\n")
 
 STATEMENTS = [
+    "a {% raw %}\n{{ x }} {% if %}\n  {% endraw %}\nb {%- raw -%} {# c #} {%- endraw -%} d{%raw%}{%endraw+%}\n.",
     "a\r\n  {% if 1 %}  \n b {{ 1 }}\n\t{% endif %}\n  {# c #}\nd {# e #} \n\n",
     " {%+ if 1 +%}\n a {%- endif -%} \n b {{- 1 -}} \n {#- c -#} d\n  {{ 2 }} {% if 1 %} {% endif %}",
     "{{ '}} %}' }}{{ {'a': {'b': 1}}}} { } %} #}{{ 1 }}\n  {% if 1 %}\n  {% endif %}",
@@ -111,6 +116,19 @@ def test_smollm_differs_from_auto_tokenizer_only_where_that_skips_the_digits_ste
             assert probe.encode(text, framed=True) == reference.encode(text), ascii(text)
 
 
+def test_chats_in_the_manner_of_gemma_equal_transformers(probe, load, tmp_path):
+    """Gemma's template calls the assistant `model`, and puts a system message into the first turn."""
+    load(gemma3())
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<s>"}')
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ bos_token }}{% set skip = 1 if messages[0]['role'] == 'system' else 0 %}{% for turn in messages[skip:] %}"
+        "{{ '<start_of_turn>' + turn['role'].replace('assistant', 'model') + '\n' }}"
+        "{{ messages[0]['content'] + '\n\n' if skip and loop.first else '' }}"
+        "{{ turn['content'] | trim }}{{ '<end_of_turn>\n' }}{% endfor %}"
+    )
+    assert_chats_equal(probe, tmp_path)
+
+
 def test_chats_with_tools_equal_transformers(probe, use, tmp_path):
     source = Path(__file__).with_name("tools.jinja").read_text()
     assert use(source) == source
@@ -141,6 +159,10 @@ def test_constructs_render_as_in_jinja(probe, use):
         "keyed | first",
         "keyed | tojson",
         "strftime_now(x)",
+        "'%s' | format(x)",
+        "x % ()",
+        "'{}'.format(x)",
+        "x | tojson | from_json",
         "'<|im_' + tail",
         "'<|' + messages[0].role + '|>'",
         "tools[0] | indent",
@@ -194,16 +216,41 @@ def test_a_model_without_a_template_loads_but_cannot_chat(probe, load, tmp_path)
         probe.chat()
 
 
-def test_unsupported_constructs_are_named_at_load(use):
+def test_append_and_from_json_work_as_in_python(probe, use):
+    """`transformers` has neither, but templates that were written for other servers use them."""
+    use(
+        "{% set a = [] %}{% set alias = a %}{% set ns = namespace(b=[]) %}"
+        "{% for x in text | from_json %}{% set _ = a.append(x) %}{{ ns.b.append(a | length) or '' }}{% endfor %}"
+        "{{ alias }}{{ ns.b }}"
+    )
+    assert probe.chat(text='[1.5, {"k": null}]')["text"] == "[1.5, {'k': None}][1, 2]"
+
+
+def test_an_unsupported_construct_fails_only_the_chat_that_reaches_it(probe, use):
     for source, message in {
         "{% include 'x' %}": 'the tag "include" is not supported',
         "{{ x | wordwrap }}": 'the filter "wordwrap" is not supported',
         "{{ x is escaped }}": 'the test "escaped" is not supported',
-        "{{ x.append(1) }}": 'the method "append" is not supported',
+        "{{ x.pop(1).y }}": 'the method "pop" is not supported',
         "{{ lipsum() }}": 'the function "lipsum" is not supported',
         "{{ x | int(base=2) }}": 'the argument "base" of int is not supported',
-        "{{ 2 ** 3 }}": 'the operator "**" is not supported',
-        "{% for x in y recursive %}": "a recursive loop is not supported",
+        "{% with a = 1 %}{{ a }}{% endwith %}": 'the tag "with" is not supported',
+        "{% for a in x recursive %}{{ loop(a) }}{% endfor %}": "a recursive loop is not supported",
+        "{% for a in 'a' %}{% macro f() %}{% endmacro %}{% endfor %}": "a macro inside a loop",
+        "{{ range(*x) }}": 'unpacking arguments with "*" is not supported',
+        "{{ x[0]() }}": "calling the result of an expression is not supported",
+        "{{ '%5s' % x }}": 'the format field at "%5s" is not supported',
+    }.items():
+        use("one\n{% if x %}\n" + source + "{% endif %}")
+        assert probe.chat()["text"] == "one\n"
+        with pytest.raises(RefusedError) as refusal:
+            probe.chat(x=1)
+        assert f"line 3: {message}" in str(refusal.value)
+
+
+def test_a_template_with_wrong_syntax_loads_but_cannot_chat(probe, use):
+    for source, message in {
+        "{% raw %}": "a raw block does not end",
         "{% break %}": '"break" is not directly inside a loop',
         "{% if x %}": 'expected "endif", but the template ends',
         "{% endfor %}": '"endfor" is out of place',
@@ -212,8 +259,9 @@ def test_unsupported_constructs_are_named_at_load(use):
         "{{ 1" + " + 1" * 9999: "an expression nests deeper",
         "{% if 1 %}" * 9999: "it nests deeper",
     }.items():
+        use("one\n{# two #}\n" + source)
         with pytest.raises(RefusedError) as refusal:
-            use("one\n{# two #}\n" + source)
+            probe.chat()
         assert f"chat_template.jinja: line 3: {message}" in str(refusal.value)
 
 
@@ -223,6 +271,9 @@ def test_failures_while_rendering_name_their_line(probe, use):
         "{{ raise_exception('no\\nway') }}": "no\\",
         "{{ missing.role }}": 'cannot read "role" of an undefined value',
         "{{ 'a' + none }}": "cannot add none to a string",
+        "{% set a = [] %}{{ a.append([a]) }}": "appending to a list that is inside another value",
+        "{% set a = [1] %}{% for x in a %}{{ a.append(x) }}{% endfor %}": "rendering takes too many steps",
+        "{{ 1 ** 99999999999 }}": "rendering takes too many steps",
         "{{ 1 // 0 }}": "division by zero",
         "{{ 9223372036854775807 + 1 }}": "integers beyond 64 bits",
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "it nests deeper",

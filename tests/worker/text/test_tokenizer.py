@@ -41,6 +41,12 @@ def test_streamed_text_equals_decode(probe, reference):
         assert "".join(probe.ask("stream", ids=ids)) == reference.decode(ids), ids
 
 
+def test_a_limit_refuses_exactly_the_texts_with_more_tokens(probe, reference):
+    for text in [*SAMPLES, "or" * 40_000, " " * 70_000]:
+        count = len(probe.encode(text))
+        assert [probe.ask("fits", text=text, most=most) for most in (0, count - 1, count)] == [False, False, True]
+
+
 def test_a_character_comes_with_its_last_byte(probe, load):
     load(qwen())
     ids = probe.encode("aꙮ")

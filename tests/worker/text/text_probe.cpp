@@ -44,9 +44,14 @@ class Probe {
     if (action == "encode")
       return tokenizer_.value().encode(request.at("text").get<std::string>(), request.at("framed"));
     if (action == "stream") return stream(tokenizer_.value(), request);
-    const RenderedChat chat = template_.value().render(tokenizer_.value(), request.at("messages"), request.at("tools"),
-                                                       request.at("variables"));
-    return {{"text", chat.text}, {"ids", chat.tokens}};
+    if (action == "fits") {
+      return tokenizer_.value()
+          .encode(MarkedText(request.at("text").get<std::string>()), false, request.at("most"))
+          .has_value();
+    }
+    const MarkedText chat =
+        template_.value().render(request.at("messages"), request.at("tools"), request.at("variables"));
+    return {{"text", std::string(chat.view())}, {"ids", *tokenizer_.value().encode(chat, false, SIZE_MAX)}};
   }
 
  private:

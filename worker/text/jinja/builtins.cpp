@@ -18,7 +18,7 @@ using Type = Value::Type;
 size_t parameter_position(const Builtin& builtin, std::string_view name) {
   const std::vector<std::string_view> parameters = split(builtin.parameters, ' ');
   const auto found = std::ranges::find(parameters, name);
-  if (found == parameters.end()) fail_input("the argument \"{}\" of {} is not supported", name, builtin.name);
+  if (found == parameters.end()) fail_input("the argument \"{}\" of {} is not supported", one_line(name), builtin.name);
   return found - parameters.begin();
 }
 
@@ -112,6 +112,8 @@ constexpr Builtin kTests[] = {
     {"even", "", [](const Value& subject, const Arguments&) { return has_remainder(subject, Value::integer(2), 0); }},
     {"divisibleby", "num",
      [](const Value& subject, const Arguments& arguments) { return has_remainder(subject, arguments[0], 0); }},
+    {"sameas", "other",
+     [](const Value& subject, const Arguments& other) { return Value::boolean(subject.is_same(other[0])); }},
     {"in", "seq", by_operator<'i', 'n'>},
     {"==", "other", by_operator<'=', '='>},
     {"eq", "other", by_operator<'=', '='>},
@@ -155,12 +157,6 @@ Value invoke(const Builtin& builtin, const Value& subject, Arguments arguments) 
     }
   }
   return builtin.run(subject, arguments);
-}
-
-void check_arguments(const Builtin& builtin, size_t count, const std::vector<std::string>& names) {
-  if (builtin.parameters == "*") return;
-  for (const std::string& name : names) parameter_position(builtin, name);
-  check_count(builtin, count);
 }
 
 Value apply_operator(std::string_view name, const Value& left, const Value& right) {

@@ -2,9 +2,7 @@
 
 #include <cstddef>
 #include <span>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "worker/text/jinja/value.h"
 
@@ -38,8 +36,6 @@ const Builtin& find_builtin(Builtins builtins, std::string_view name, std::strin
 
 // Puts named arguments in their places, and runs the builtin.
 Value invoke(const Builtin& builtin, const Value& subject, Arguments arguments);
-// Throws what invoke() would throw for arguments of this shape, the last of which have `names`.
-void check_arguments(const Builtin& builtin, size_t count, const std::vector<std::string>& names);
 
 // Shorthands for the builtins that are made of others.
 Value apply_operator(std::string_view name, const Value& left, const Value& right);

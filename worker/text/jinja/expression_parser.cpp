@@ -13,7 +13,8 @@ namespace {
 using Kind = Expression::Kind;
 
 // From the loosest to the tightest.
-constexpr std::array<std::array<std::string_view, 4>, 3> kArithmetic = {{{"+", "-"}, {"~"}, {"*", "/", "//", "%"}}};
+constexpr std::array<std::array<std::string_view, 4>, 4> kArithmetic = {
+    {{"+", "-"}, {"~"}, {"*", "/", "//", "%"}, {"**"}}};
 constexpr std::array<std::string_view, 7> kComparisons = {"==", "!=", "<", "<=", ">", ">=", "in"};
 
 template <typename Number>
@@ -82,12 +83,21 @@ ExpressionPtr ExpressionParser::finish(Expression expression) {
 
 ExpressionPtr ExpressionParser::constant(Value value) { return finish({.value = std::move(value)}); }
 
+ExpressionPtr ExpressionParser::unsupported(std::string_view construct) {
+  return finish({.kind = Kind::kUnsupported, .name = formatted("{} is not supported", construct)});
+}
+
 ExpressionPtr ExpressionParser::apply(std::string_view name, Operands operands) {
   return apply(find_builtin(operators(), name, "operator"), {.operands = std::move(operands)});
 }
 
+ExpressionPtr ExpressionParser::apply(Builtins builtins, std::string_view name, std::string_view kind,
+                                      Expression call) {
+  const auto found = std::ranges::find(builtins, name, &Builtin::name);
+  return found == builtins.end() ? unsupported(formatted("the {} \"{}\"", kind, name)) : apply(*found, std::move(call));
+}
+
 ExpressionPtr ExpressionParser::apply(const Builtin& builtin, Expression call) {
-  check_arguments(builtin, call.operands.size() - 1, call.keywords);
   call.kind = Kind::kBuiltin;
   call.builtin = &builtin;
   return finish(std::move(call));
@@ -159,36 +169,44 @@ ExpressionPtr ExpressionParser::parse_arithmetic(size_t level) {
 ExpressionPtr ExpressionParser::parse_filtered() {
   ExpressionPtr result = parse_signed();
   while (at("|") || at("is")) result = take().text == "|" ? parse_filters(result) : parse_test(result);
-  if (accept("**")) fail_input("the operator \"**\" is not supported");
   return result;
 }
 
 ExpressionPtr ExpressionParser::parse_filters(ExpressionPtr subject) {
   do {
-    const Builtin& filter = find_builtin(filters(), expect_name(), "filter");
-    subject = apply(filter, parse_arguments({subject}));
+    const std::string name = expect_name();
+    subject = apply(filters(), name, "filter", parse_arguments({subject}));
   } while (accept("|"));
   return subject;
 }
 
 ExpressionPtr ExpressionParser::parse_test(ExpressionPtr subject) {
   const bool negated = accept("not");
-  const Builtin& test = find_builtin(tests(), expect_name(), "test");
+  const std::string name = expect_name();
   Operands operands = {std::move(subject)};
-  if (!test.parameters.empty() && !at("(")) operands.push_back(parse_postfix());
-  ExpressionPtr result = apply(test, parse_arguments(std::move(operands)));
+  // One argument needs no parentheses.
+  const bool ends = at("else") || at("or") || at("and") || at("if") || peek().kind == Lexeme::Kind::kSymbol;
+  if (!ends || at("[") || at("{")) operands.push_back(parse_postfix());
+  ExpressionPtr result = apply(tests(), name, "test", parse_arguments(std::move(operands)));
   return negated ? apply("not", {result}) : result;
 }
 
 ExpressionPtr ExpressionParser::parse_signed() {
   const Nesting nesting(depth_, kMaxDepth);
+  if (accept("+")) return apply("negate", {apply("negate", {parse_signed()})});
   return accept("-") ? apply("negate", {parse_signed()}) : parse_postfix();
 }
 
 ExpressionPtr ExpressionParser::parse_postfix() {
   ExpressionPtr result = parse_primary();
-  while (at(".") || at("[")) result = take().text == "." ? parse_attribute(result) : parse_subscript(result);
-  if (accept("(")) fail_input("calling the result of an expression is not supported");
+  while (at(".") || at("[") || at("(")) {
+    if (at("(")) {
+      parse_arguments({});
+      result = unsupported("calling the result of an expression");
+    } else {
+      result = take().text == "." ? parse_attribute(result) : parse_subscript(result);
+    }
+  }
   return result;
 }
 
@@ -196,8 +214,7 @@ ExpressionPtr ExpressionParser::parse_attribute(ExpressionPtr subject) {
   if (peek().kind == Lexeme::Kind::kInteger) return apply("[]", {std::move(subject), parse_number()});
   const std::string name = expect_name();
   if (!at("(")) return apply(".", {std::move(subject), constant(Value::string(name))});
-  const Builtin& method = find_builtin(methods(), name, "method");
-  return apply(method, parse_arguments({std::move(subject)}));
+  return apply(methods(), name, "method", parse_arguments({std::move(subject)}));
 }
 
 ExpressionPtr ExpressionParser::parse_subscript(ExpressionPtr subject) {
@@ -240,7 +257,6 @@ ExpressionPtr ExpressionParser::parse_name() {
   if (const auto function = std::ranges::find(known, name, &Builtin::name); function != known.end()) {
     return apply(*function, parse_arguments({constant({})}));
   }
-  called_macros_.emplace(name, line_);
   Expression call = parse_arguments({});
   call.kind = Kind::kMacroCall;
   call.name = std::move(name);
@@ -270,12 +286,15 @@ Expression ExpressionParser::parse_arguments(Operands operands) {
   Expression call{.operands = std::move(operands)};
   if (!accept("(")) return call;
   while (!accept(")")) {
-    if (at("*") || at("**")) fail_input("unpacking arguments with \"{}\" is not supported", take().text);
-    if (!call.keywords.empty() || at("=", 1)) {
+    const bool unpacks_list = accept("*");
+    if (at("**")) {
+      call.keywords.push_back(take().text);
+    } else if (!unpacks_list && (!call.keywords.empty() || at("=", 1))) {
       call.keywords.push_back(expect_name());
       expect("=");
     }
-    call.operands.push_back(parse_expression());
+    const ExpressionPtr argument = parse_expression();
+    call.operands.push_back(unpacks_list ? unsupported("unpacking arguments with \"*\"") : argument);
     if (!at(")")) expect(",");
   }
   return call;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,8 +32,8 @@ class ExpressionParser {
   ExpressionPtr parse_filters(ExpressionPtr subject);
 
   ExpressionPtr constant(Value value);
-  // The names that were called but are not built in, each with a line where that happened.
-  const std::map<std::string, int>& called_macros() const { return called_macros_; }
+  // Stands for a construct that Jinja has and this interpreter lacks, such as `the filter "wordwrap"`.
+  ExpressionPtr unsupported(std::string_view construct);
 
  private:
   using Operands = std::vector<ExpressionPtr>;
@@ -42,6 +41,7 @@ class ExpressionParser {
   ExpressionPtr finish(Expression expression);
   ExpressionPtr apply(std::string_view name, Operands operands);
   ExpressionPtr apply(const Builtin& builtin, Expression call);
+  ExpressionPtr apply(Builtins builtins, std::string_view name, std::string_view kind, Expression call);
   [[noreturn]] void fail_expecting(std::string_view what);
 
   ExpressionPtr parse_or();
@@ -66,7 +66,6 @@ class ExpressionParser {
   std::vector<Lexeme> ahead_;
   int line_ = 1;
   int depth_ = 0;
-  std::map<std::string, int> called_macros_;
 };
 
 }  // namespace stoker::jinja

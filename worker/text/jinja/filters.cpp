@@ -5,6 +5,8 @@
 #include "base/text.h"
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/builtins.h"
+#include "worker/text/jinja/format.h"
+#include "worker/text/jinja/from_json.h"
 #include "worker/text/jinja/print.h"
 #include "worker/text/jinja/strings.h"
 
@@ -202,6 +204,11 @@ Value items(const Value& subject, const Arguments& /*arguments*/) {
   return Value::list(subject.is_defined() ? apply_method("items", subject, {}).items() : Items(), Type::kGenerator);
 }
 
+Value format_filter(const Value& subject, const Arguments& arguments) {
+  return format_percent(to_string(subject), arguments.named.empty() ? Value::list(arguments.positional, Type::kTuple)
+                                                                    : Value::dict(arguments.named));
+}
+
 Value stringify(const Value& subject, const Arguments& /*arguments*/) { return to_string(subject); }
 
 constexpr Builtin kFilters[] = {
@@ -213,6 +220,8 @@ constexpr Builtin kFilters[] = {
     {"dictsort", "case_sensitive by reverse", dictsort},
     {"first", "", [](const Value& v, const Arguments&) { return follow(to_list(v), Value::integer(0)); }},
     {"float", "default", to_float},
+    {"format", "*", format_filter},
+    {"from_json", "", [](const Value& v, const Arguments&) { return from_json_text(v.as_view()); }},
     {"indent", "width first blank", indent},
     {"int", "default", to_integer},
     {"items", "", items},

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/print.h"
 
@@ -109,7 +110,7 @@ class Interpreter {
     Value list = to_list(evaluate(*loop.value, scope));
     if (!loop.condition) return list;
     Items kept;
-    for (const Value& item : list.items()) {
+    for (const Value& item : Items(list.items())) {  // a copy, as the condition may append to the list
       Scope inner(&scope);
       inner.unpack(loop.names, item);
       if (evaluate(*loop.condition, inner).is_true()) kept.push_back(item);
@@ -158,6 +159,8 @@ class Interpreter {
         return operand(operand(0).is_true() ? 1 : 2);
       case Kind::kCapture:
         return capture(*expression.body, Scope(&scope));
+      case Kind::kUnsupported:
+        fail_input("{}", expression.name);
     }
     return expression.value;
   }
@@ -169,6 +172,9 @@ class Interpreter {
       Value value = evaluate(*call.operands[i], scope);
       if (i < first_named) {
         arguments.positional.push_back(std::move(value));
+      } else if (call.keywords[i - first_named] == "**") {
+        Budget::charge(value.members().size(), Budget::kItem);
+        arguments.named.insert(arguments.named.end(), value.members().begin(), value.members().end());
       } else {
         arguments.named.emplace_back(Value::string(call.keywords[i - first_named]), std::move(value));
       }
@@ -180,7 +186,7 @@ class Interpreter {
   Value call_macro(const Expression& call, const Scope& scope) {
     const Arguments arguments = evaluate_arguments(call, 0, scope);
     const Statement* macro = scope.get(call.name).macro();
-    if (macro == nullptr) fail_input("\"{}\" is not a macro here", call.name);
+    if (macro == nullptr) fail_input("the function \"{}\" is not supported, and is no macro here", call.name);
     const std::span parameters = std::span(macro->names).subspan(1);
     if (arguments.positional.size() > parameters.size()) fail_input("too many arguments for the macro {}", call.name);
     Budget::charge(parameters.size() * (arguments.named.size() + 1), Budget::kStep);
@@ -189,7 +195,8 @@ class Interpreter {
     for (size_t i = 0; i < arguments.positional.size(); ++i) inner.set(parameters[i], arguments[i]);
     for (const auto& [name, value] : arguments.named) {
       const auto parameter = std::ranges::find(parameters, name.as_view());
-      if (parameter == parameters.end()) fail_input("the macro {} has no parameter {}", call.name, name.as_view());
+      if (parameter == parameters.end())
+        fail_input("the macro {} has no parameter {}", call.name, one_line(name.as_view()));
       inner.set(*parameter, value);
     }
     for (size_t i = 0; i < parameters.size(); ++i) {

@@ -28,6 +28,18 @@ size_t find_tag(std::string_view text) {
   return text.size();
 }
 
+// The length of the tag `{% name %}` at the start of `text`, with any signs and white space, or zero.
+size_t bare_tag_bytes(std::string_view text, std::string_view name) {
+  const auto after_sign = [text](size_t at) {
+    return byte_at(text, at) == '-' || byte_at(text, at) == '+' ? at + 1 : at;
+  };
+  if (!text.starts_with("{%")) return 0;
+  const size_t name_at = skip_forward(text, after_sign(2), is_space);
+  if (!text.substr(name_at).starts_with(name)) return 0;
+  const size_t end_at = after_sign(skip_forward(text, name_at + name.size(), is_space));
+  return text.substr(end_at).starts_with("%}") ? end_at + 2 : 0;
+}
+
 }  // namespace
 
 Lexer::Lexer(std::string_view source) {
@@ -52,7 +64,9 @@ void Lexer::skip_space() { take(skip_forward(rest(), 0, is_space)); }
 Lexeme Lexer::next_outside_tag() {
   while (true) {
     const int line = line_;
-    if (const std::string_view text = take_text(); !text.empty()) return {Lexeme::Kind::kText, std::string(text), line};
+    if (const std::string_view text = take_text(find_tag(rest())); !text.empty())
+      return {Lexeme::Kind::kText, std::string(text), line};
+    if (bare_tag_bytes(rest(), "raw") > 0) return {Lexeme::Kind::kText, std::string(take_raw()), line};
     if (rest().empty()) return {Lexeme::Kind::kEnd, "", line_};
     const std::string_view opening = take(2);
     if (rest().starts_with('-') || rest().starts_with('+')) take(1);
@@ -64,10 +78,10 @@ Lexeme Lexer::next_outside_tag() {
   }
 }
 
-// The text up to the next tag, less the white space that the tag removes.
-std::string_view Lexer::take_text() {
+// The text up to a tag that is `bytes` away, less the white space that the tag removes.
+std::string_view Lexer::take_text(size_t bytes) {
   const bool starts_line = offset_ == 0 || source_[offset_ - 1] == '\n';
-  const std::string_view text = take(find_tag(rest()));
+  const std::string_view text = take(bytes);
   if (rest().empty()) return text;
   const char sign = byte_at(rest(), 2);
   const size_t content_end = skip_backward(text, text.size(), 0, is_space);
@@ -75,6 +89,20 @@ std::string_view Lexer::take_text() {
   if (sign == '+' || rest().starts_with("{{")) return text;
   const size_t last_line = text.rfind('\n') + 1;
   return content_end <= last_line && (last_line > 0 || starts_line) ? text.substr(0, last_line) : text;
+}
+
+std::string_view Lexer::take_raw() {
+  const auto take_tag = [this](std::string_view name, bool trims_line_end) {
+    const std::string_view tag = take(bare_tag_bytes(rest(), name));
+    skip_after_tag(tag[tag.size() - 3], trims_line_end);
+  };
+  take_tag("raw", false);
+  size_t end = rest().find("{%");
+  while (end != kNowhere && bare_tag_bytes(rest().substr(end), "endraw") == 0) end = rest().find("{%", end + 1);
+  if (end == kNowhere) fail_input("a raw block does not end");
+  const std::string_view text = take_text(end);
+  take_tag("endraw", true);
+  return text;
 }
 
 void Lexer::skip_comment() {

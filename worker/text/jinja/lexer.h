@@ -29,7 +29,8 @@ class Lexer {
   void skip_space();
 
   Lexeme next_outside_tag();
-  std::string_view take_text();
+  std::string_view take_text(size_t bytes);
+  std::string_view take_raw();
   void skip_comment();
   void skip_after_tag(char sign, bool is_block);
 

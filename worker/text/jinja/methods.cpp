@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/builtins.h"
+#include "worker/text/jinja/format.h"
 #include "worker/text/jinja/print.h"
 #include "worker/text/jinja/strings.h"
 #include "worker/text/utf8.h"
@@ -147,7 +148,14 @@ Value get(const Value& dict, const Arguments& arguments) {
   return dict.find(arguments[0]).value_or(arguments.positional.size() > 1 ? arguments[1] : Value::none());
 }
 
+Value append(const Value& list, const Arguments& item) {
+  list.append(item[0]);
+  return Value::none();
+}
+
 constexpr Builtin kMethods[] = {
+    {"append", "object", append},
+    {"format", "*", format_braces},
     {"strip", "chars", strip<true, true>},
     {"lstrip", "chars", strip<true, false>},
     {"rstrip", "chars", strip<false, true>},

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/builtins.h"
+#include "worker/text/jinja/format.h"
 #include "worker/text/jinja/print.h"
 #include "worker/text/utf8.h"
 
@@ -73,6 +74,18 @@ Value product(const Value& left, const Value& right) {
   return Value::integer(product);
 }
 
+Value power(const Value& base, const Arguments& arguments) {
+  const Value& exponent = arguments[0];
+  if (!both_integers(base, exponent) || exponent.as_integer() < 0) {
+    const double result = std::pow(base.as_number(), exponent.as_number());
+    if (!std::isfinite(result)) fail_input("a power is not a finite real number");
+    return Value::real(result);
+  }
+  Value result = Value::integer(1);
+  for (int64_t times = exponent.as_integer(); times > 0; --times) result = apply_operator("*", result, base);
+  return result;
+}
+
 double divisor(const Value& value) {
   if (value.as_number() == 0) fail_input("division by zero");
   return value.as_number();
@@ -94,7 +107,7 @@ std::pair<Value, Value> divide_down(const Value& left, const Value& right) {
 }
 
 Value modulo(const Value& left, const Arguments& right) {
-  if (left.is(Type::kString)) fail_input("formatting a string with % is not supported");
+  if (left.is(Type::kString)) return format_percent(left, right[0]);
   return divide_down(left, right[0]).second;
 }
 
@@ -216,6 +229,7 @@ constexpr Builtin kOperators[] = {
     {"/", "*", [](const Value& a, const Arguments& b) { return Value::real(a.as_number() / divisor(b[0])); }},
     {"//", "*", [](const Value& a, const Arguments& b) { return divide_down(a, b[0]).first; }},
     {"%", "*", modulo},
+    {"**", "*", power},
     {"==", "*", [](const Value& a, const Arguments& b) { return Value::boolean(equal(a, b[0])); }},
     {"!=", "*", [](const Value& a, const Arguments& b) { return Value::boolean(!equal(a, b[0])); }},
     {"<", "*", [](const Value& a, const Arguments& b) { return Value::boolean(less(a, b[0])); }},

@@ -1,8 +1,8 @@
 #include "worker/text/jinja/parser.h"
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
-#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -10,6 +10,9 @@
 
 namespace stoker::jinja {
 namespace {
+
+constexpr std::array kContinuingTags = {"elif",   "else",     "endif",     "endfor",
+                                        "endset", "endmacro", "endfilter", "endgeneration"};
 
 class StatementParser {
  public:
@@ -39,8 +42,6 @@ class StatementParser {
     return block;
   }
 
-  bool has_macro(const std::string& name) const { return macros_.contains(name); }
-
  private:
   // What the statement being parsed stands in.
   enum class Scope : uint8_t { kTemplate, kLoop, kOther };
@@ -58,8 +59,9 @@ class StatementParser {
       if (scope_ != Scope::kLoop) fail_input("\"{}\" is not directly inside a loop", tag);
       return {.kind = tag == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue};
     }
-    if (tag.starts_with("end") || tag == "else" || tag == "elif") fail_input("\"{}\" is out of place", tag);
-    fail_input("the tag \"{}\" is not supported", tag);
+    if (std::ranges::count(kContinuingTags, tag) > 0) fail_input("\"{}\" is out of place", tag);
+    while (!in_.at("%}") && in_.peek().kind != Lexeme::Kind::kEnd) in_.take();
+    return {.value = in_.unsupported(formatted("the tag \"{}\"", tag))};
   }
 
   Block parse_body(Scope scope, std::initializer_list<std::string_view> ends) {
@@ -88,7 +90,7 @@ class StatementParser {
     in_.expect("in");
     statement.value = in_.parse_tuple(false);
     if (in_.accept("if")) statement.condition = in_.parse_expression();
-    if (in_.accept("recursive")) fail_input("a recursive loop is not supported");
+    if (in_.accept("recursive")) statement.value = in_.unsupported("a recursive loop");
     statement.body = parse_body(Scope::kLoop, {"else", "endfor"});
     if (in_.accept("else")) statement.otherwise = parse_body(Scope::kOther, {"endfor"});
     in_.expect("endfor");
@@ -106,9 +108,7 @@ class StatementParser {
   }
 
   Statement parse_macro() {
-    if (scope_ != Scope::kTemplate) fail_input("a macro inside a loop, macro or block is not supported");
     Statement statement{.kind = Statement::Kind::kMacro, .names = {in_.expect_name()}};
-    macros_.insert(statement.names[0]);
     in_.expect("(");
     while (!in_.accept(")")) {
       statement.names.push_back(in_.expect_name());
@@ -117,6 +117,7 @@ class StatementParser {
     }
     statement.body = parse_body(Scope::kOther, {"endmacro"});
     in_.expect("endmacro");
+    if (scope_ != Scope::kTemplate) return {.value = in_.unsupported("a macro inside a loop, macro or block")};
     return statement;
   }
 
@@ -141,24 +142,17 @@ class StatementParser {
   ExpressionParser& in_;
   Scope scope_ = Scope::kTemplate;
   int depth_ = 0;
-  std::set<std::string> macros_;
 };
 
 }  // namespace
 
 Block parse(std::string_view source) {
   ExpressionParser input(source);
-  StatementParser parser(input);
-  Block block;
   try {
-    block = parser.parse_block({});
+    return StatementParser(input).parse_block({});
   } catch (const Error& error) {
     fail_input("line {}: {}", input.line(), error.what());
   }
-  for (const auto& [name, line] : input.called_macros()) {
-    if (!parser.has_macro(name)) fail_input("line {}: the function \"{}\" is not supported", line, name);
-  }
-  return block;
 }
 
 }  // namespace stoker::jinja

@@ -27,6 +27,7 @@ struct Expression {
     kOr,           // two operands
     kConditional,  // the operands are the condition and the two choices
     kCapture,      // the text that `body` writes
+    kUnsupported,  // fails if it is reached; `name` is the complaint
   };
 
   Kind kind = Kind::kConstant;
@@ -36,7 +37,7 @@ struct Expression {
   std::string name;
   const Builtin* builtin = nullptr;
   std::vector<ExpressionPtr> operands;
-  std::vector<std::string> keywords;  // of the last operands
+  std::vector<std::string> keywords;  // of the last operands; "**" for a mapping to be unpacked
   std::shared_ptr<const Block> body;
 };
 

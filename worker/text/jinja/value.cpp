@@ -16,7 +16,7 @@ using Type = Value::Type;
 // Printing, comparing and freeing a value all recurse.
 constexpr int kMaxDepth = 200;
 
-// A namespace is the one thing that can change, so keeping it out of containers rules out cycles.
+// Nothing that is inside a list, tuple or dict can change, which rules out cycles and keeps the depths true.
 void refuse_namespace(const Value& inner) {
   if (inner.is(Type::kNamespace)) fail_input("a namespace inside another value is not supported");
 }
@@ -34,6 +34,13 @@ bool equal_dicts(const Value& left, const Value& right) {
 }
 
 }  // namespace
+
+struct Value::Container {
+  Items items;
+  Members members;
+  int depth = 0;  // of the containers inside it
+  bool is_inside_another = false;
+};
 
 // Out of line: inlined at every use, they make the interpreter slow to compile.
 Value::Value(const Value& other) = default;
@@ -60,17 +67,21 @@ Value Value::string(MarkedText text) {
 
 Value Value::list(Items items, Type type) {
   Budget::charge(items.size() + 1, Budget::kItem);
-  Value list(type, 0, std::make_shared<Items>(std::move(items)));
+  Value list(type, 0, std::make_shared<Container>(Container{.items = std::move(items)}));
   for (const Value& item : list.items()) list.hold(item);
   return list;
 }
 
 Value Value::dict(Members members, Type type) {
   Budget::charge(2 * members.size() + 1, Budget::kItem);
-  Value dict(type, 0, std::make_shared<Members>(std::move(members)));
+  Value dict(type, 0, std::make_shared<Container>(Container{.members = std::move(members)}));
   for (const auto& [key, value] : dict.members()) {
     dict.hold(key);
-    dict.hold(value);
+    if (type == Type::kNamespace) {
+      refuse_namespace(value);
+    } else {
+      dict.hold(value);
+    }
   }
   return dict;
 }
@@ -109,6 +120,10 @@ bool Value::is_true() const {
   return !is_absent();
 }
 
+bool Value::is_same(const Value& other) const {
+  return type_ == other.type_ && bits_ == other.bits_ && contents_ == other.contents_;
+}
+
 int64_t Value::as_integer() const {
   require(is_integer(), "an integer");
   return bits_;
@@ -132,12 +147,12 @@ const MarkedText& Value::as_text() const {
 
 const Items& Value::items() const {
   require(has_items() || is(Type::kLoop), "a list");
-  return *static_cast<const Items*>(contents_.get());
+  return container().items;
 }
 
 const Members& Value::members() const {
   require(is(Type::kDict) || is(Type::kNamespace), "a mapping");
-  return *static_cast<const Members*>(contents_.get());
+  return container().members;
 }
 
 size_t Value::loop_index() const {
@@ -158,17 +173,30 @@ std::optional<Value> Value::find(const Value& key) const {
 void Value::assign(const Value& key, Value value) const {
   require(is(Type::kNamespace), "a namespace");
   refuse_namespace(value);
-  put(*static_cast<Members*>(contents_.get()), key, std::move(value));
+  put(container().members, key, std::move(value));
 }
+
+void Value::append(Value item) const {
+  require(is(Type::kList), "a list");
+  Budget::charge(Budget::kItem);
+  hold(item);
+  if (container().is_inside_another) fail_input("appending to a list that is inside another value is not supported");
+  container().items.push_back(std::move(item));
+}
+
+Value::Container& Value::container() const { return *static_cast<Container*>(contents_.get()); }
 
 void Value::require(bool satisfied, std::string_view wanted) const {
   if (!satisfied) fail_input("expected {}, not {}", wanted, type_name());
 }
 
-void Value::hold(const Value& inner) {
+void Value::hold(const Value& inner) const {
   refuse_namespace(inner);
-  if (inner.depth_ >= kMaxDepth) fail_input("a value nests deeper than {} levels", kMaxDepth);
-  depth_ = std::max<int>(depth_, inner.depth_ + 1);
+  if (!inner.contents_ || inner.is(Type::kString)) return;
+  Container& held = inner.container();
+  if (held.depth >= kMaxDepth) fail_input("a value nests deeper than {} levels", kMaxDepth);
+  held.is_inside_another = true;
+  container().depth = std::max(container().depth, held.depth + 1);
 }
 
 bool equal(const Value& left, const Value& right) {

@@ -19,7 +19,7 @@ using Items = std::vector<Value>;
 using Members = std::vector<std::pair<Value, Value>>;
 
 // A value in a template, with the behaviour of its Python type. Copies are cheap and share their contents, which never
-// change, except for a namespace's. Making one is charged to the Budget. Misuse throws a bad-input Error.
+// change, except through assign() and append(). Making one is charged to the Budget. Misuse throws a bad-input Error.
 class Value {
  public:
   enum class Type : uint8_t {
@@ -67,6 +67,7 @@ class Value {
   bool is_number() const { return type_ >= Type::kBool && type_ <= Type::kFloat; }
   bool has_items() const { return type_ >= Type::kList && type_ <= Type::kGenerator; }
   bool is_true() const;
+  bool is_same(const Value& other) const;  // Python's `is`
 
   int64_t as_integer() const;
   uint64_t as_huge_integer() const;
@@ -82,15 +83,19 @@ class Value {
   std::optional<Value> find(const Value& key) const;
   // Changes a namespace, for all its copies.
   void assign(const Value& key, Value value) const;
+  // Changes a list, for all its copies. The list must not be inside a list, tuple or dict.
+  void append(Value item) const;
 
  private:
+  struct Container;
+
   Value(Type type, int64_t bits, std::shared_ptr<void> contents = nullptr);
   void require(bool satisfied, std::string_view wanted) const;
-  void hold(const Value& inner);
+  Container& container() const;
+  void hold(const Value& inner) const;
 
   Type type_ = Type::kUndefined;
-  uint8_t depth_ = 0;  // of nested containers
-  int64_t bits_ = 0;   // a number, a loop's index or a macro's address
+  int64_t bits_ = 0;  // a number, a loop's index or a macro's address
   std::shared_ptr<void> contents_;
 };
 
