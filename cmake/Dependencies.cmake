@@ -32,12 +32,16 @@ static_dependency(uv uv.h libuv_a.a libuv.a)
 static_dependency(zstd zstd.h libzstd.a)
 target_link_libraries(dep::uv INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
+# No distribution packages XGrammar. The script does nothing if an earlier build or tools/common.sh has run it.
 set(xgrammar_folder ${PROJECT_SOURCE_DIR}/.deps/xgrammar)
-if(NOT EXISTS ${xgrammar_folder}/lib/libxgrammar.a)
-  message(FATAL_ERROR "XGrammar is missing from ${xgrammar_folder}; run tools/get-xgrammar")
-endif()
-list(APPEND CMAKE_PREFIX_PATH ${xgrammar_folder})
-static_dependency(xgrammar xgrammar/xgrammar.h libxgrammar.a)
+file(MAKE_DIRECTORY ${xgrammar_folder}/include)
+add_custom_command(OUTPUT ${xgrammar_folder}/lib/libxgrammar.a COMMAND ${PROJECT_SOURCE_DIR}/tools/get-xgrammar VERBATIM)
+add_custom_target(get_xgrammar DEPENDS ${xgrammar_folder}/lib/libxgrammar.a)
+add_library(dep::xgrammar STATIC IMPORTED)
+add_dependencies(dep::xgrammar get_xgrammar)
+set_target_properties(dep::xgrammar PROPERTIES
+  IMPORTED_LOCATION ${xgrammar_folder}/lib/libxgrammar.a
+  INTERFACE_INCLUDE_DIRECTORIES ${xgrammar_folder}/include)
 
 find_package(CURL REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)  # shared, as libcurl brings it to every host
