@@ -1,6 +1,7 @@
 #include "kernels/cpu/kernels.h"
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 
 #include "base/units.h"
@@ -34,6 +35,21 @@ std::vector<const Routines*> usable_routines() {
 #endif
   usable.push_back(&kBaselineRoutines);
   return usable;
+}
+
+void choose_experts(std::span<const float> logits, bool normalized, std::span<ExpertShare> chosen) {
+  std::bitset<kMaxExperts> taken;
+  for (ExpertShare& choice : chosen) {
+    int32_t best = -1;
+    for (int32_t expert = 0; expert < std::ssize(logits); ++expert) {
+      if (!taken[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
+    }
+    taken.set(choice.expert = best);
+  }
+  const auto weight = [&](size_t expert) { return std::exp(logits[expert] - logits[chosen.front().expert]); };
+  float total = 0;
+  for (size_t expert = 0; expert < logits.size(); ++expert) total += !normalized || taken[expert] ? weight(expert) : 0;
+  for (ExpertShare& choice : chosen) choice.share = weight(choice.expert) / total;
 }
 
 template <typename Work>
@@ -86,10 +102,10 @@ void Kernels::rms_norm(const float* input, const Bf16* weights, int rows, int wi
   });
 }
 
-void Kernels::swiglu(const float* gate_up, int rows, int intermediate, float* output) {
+void Kernels::apply_gate(const float* gate_up, int rows, int intermediate, Activation activation, float* output) {
   for_each_row(rows, [&](int64_t row) {
     const float* gate = gate_up + row * 2 * intermediate;
-    routines_.swiglu(gate, gate + intermediate, intermediate, output + row * intermediate);
+    routines_.apply_gate(gate, gate + intermediate, intermediate, activation, output + row * intermediate);
   });
 }
 
@@ -99,13 +115,14 @@ void Kernels::add(const float* addend, int rows, int width, float* sum) {
   });
 }
 
-void Kernels::rope_angles(std::span<const TokenPlace> places, std::span<const float> frequencies, float* angles) {
+void Kernels::rope_angles(std::span<const TokenPlace> places, std::span<const float> frequencies, float scale,
+                          float* angles) {
   const int64_t half = std::ssize(frequencies);
   for_each_row(std::ssize(places), [&](int64_t row) {
     for (int64_t i = 0; i < half; ++i) {
       const float angle = static_cast<float>(places[row].position) * frequencies[i];
-      angles[2 * row * half + i] = std::cos(angle);
-      angles[(2 * row + 1) * half + i] = std::sin(angle);
+      angles[2 * row * half + i] = scale * std::cos(angle);
+      angles[(2 * row + 1) * half + i] = scale * std::sin(angle);
     }
   });
 }
@@ -154,6 +171,7 @@ void Kernels::attention(const float* qkv, std::span<const TokenPlace> places, co
                       .values = layer.kv + layout.values(0, layer.layer, kv_head),
                       .page_elements = layout.page_elements(),
                       .pages = places[row].pages,
+                      .first = std::max(places[row].position + 1 - layer.window, 0),
                       .length = places[row].position + 1});
   });
 }

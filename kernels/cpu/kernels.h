@@ -29,7 +29,11 @@ struct AttentionLayer {
   const Bf16* q_norm = nullptr;
   const Bf16* k_norm = nullptr;
   float norm_epsilon = 0;
+  int window = kNoWindow;
 };
+
+// As in kernels/reference/layers.h. The experts are in range even if a logit is NaN.
+void choose_experts(std::span<const float> logits, bool normalized, std::span<ExpertShare> chosen);
 
 // The operations of kernels/reference/layers.h, threaded and vectorised, on rows of float. A row's bits depend on
 // neither the other rows nor the number of threads. One thread calls it.
@@ -43,11 +47,11 @@ class Kernels {
   // The input is first quantised, in place.
   void matmul(float* input, const Fp8Matrix& weights, int rows, int columns, int inner, float* output);
   void rms_norm(const float* input, const Bf16* weights, int rows, int width, float epsilon, float* output);
-  void swiglu(const float* gate_up, int rows, int intermediate, float* output);
+  void apply_gate(const float* gate_up, int rows, int intermediate, Activation activation, float* output);
   void add(const float* addend, int rows, int width, float* sum);
 
-  // Writes each token's cosines and then its sines, which serve every layer.
-  void rope_angles(std::span<const TokenPlace> places, std::span<const float> frequencies, float* angles);
+  // Writes each token's cosines and then its sines, times `scale`. They serve every layer.
+  void rope_angles(std::span<const TokenPlace> places, std::span<const float> frequencies, float scale, float* angles);
   // Leaves the rotated queries where they were in `qkv`.
   void rope_and_store(float* qkv, const float* angles, std::span<const TokenPlace> places, const AttentionLayer& layer);
   // Takes the queries from rows [Q, K, V].

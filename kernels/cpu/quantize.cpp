@@ -42,4 +42,8 @@ void widen(std::span<const Fp8> values, Bf16* wide) {
   for (const Fp8 value : values) *wide++ = kWidened[value.bits];
 }
 
+void dequantize(std::span<const Fp8> values, float scale, Bf16* numbers) {
+  for (const Fp8 value : values) (numbers++)->bits = to_bf16(to_float(kWidened[value.bits]) * scale).bits;
+}
+
 }  // namespace stoker::cpu

@@ -18,4 +18,7 @@ float quantize_in_place(std::span<float> row);
 // Exact, since bf16 has every value of FP8.
 void widen(std::span<const Fp8> values, Bf16* wide);
 
+// Each value times `scale`, rounded.
+void dequantize(std::span<const Fp8> values, float scale, Bf16* numbers);
+
 }  // namespace stoker::cpu

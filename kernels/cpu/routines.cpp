@@ -112,9 +112,10 @@ void attend_tile(const HeadGroup& group, int head) {
   float* output = group.output + head * head_dim;
   std::memset(output, 0, Heads * head_dim * sizeof(float));
   RunningSoftmax softmax[Heads];
-  for (int first = 0; first < group.length; first += kPageTokens) {
-    const int tokens = group.length - first < kPageTokens ? group.length - first : kPageTokens;
-    const int64_t page = group.pages[first / kPageTokens] * group.page_elements;
+  for (int first = group.first, tokens = 0; first < group.length; first += tokens) {
+    const int in_page = kPageTokens - first % kPageTokens;
+    tokens = group.length - first < in_page ? group.length - first : in_page;
+    const int64_t page = group.pages[first / kPageTokens] * group.page_elements + first % kPageTokens * head_dim;
     float scores[Heads * kPageTokens];
     multiply<Heads>({group.queries + head * head_dim, group.keys + page, scores, Heads, tokens, head_dim, kPageTokens},
                     0);
@@ -154,10 +155,11 @@ void attend(const HeadGroup& group, int head) {
   });
 }
 
-[[gnu::flatten]] void swiglu(const float* gate, const float* up, int width, float* output) {
+[[gnu::flatten]] void apply_gate(const float* gate, const float* up, int width, Activation activation, float* output) {
   for_each_vector(width, [&](int index, int lanes) {
     const Floats x = load(gate + index, lanes);
-    const Floats small = exp_nonpositive(-larger(x, -x));
+    const Floats argument = sigmoid_argument(activation, x);
+    const Floats small = exp_nonpositive(-larger(argument, -argument));
     const Floats sigmoid = (x < 0 ? small : splat(1)) / (1 + small);
     store(output + index, x * sigmoid * load(up + index, lanes), lanes);
   });
@@ -170,7 +172,7 @@ constexpr Routines STOKER_ROUTINES{
     .multiply = [](const Product& product) { multiply(product, 0); },
     .attend = [](const HeadGroup& group) { attend(group, 0); },
     .rms_norm = rms_norm,
-    .swiglu = swiglu,
+    .apply_gate = apply_gate,
 };
 
 }  // namespace stoker::cpu

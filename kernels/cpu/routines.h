@@ -4,6 +4,7 @@
 
 #include "kernels/common/bf16.h"
 #include "kernels/common/kv_layout.h"
+#include "kernels/common/layer_kinds.h"
 
 namespace stoker::cpu {
 
@@ -28,7 +29,8 @@ struct HeadGroup {
   const Bf16* values = nullptr;
   int64_t page_elements = 0;
   const int32_t* pages = nullptr;
-  int length = 0;  // how many tokens it attends to
+  int first = 0;  // it attends to the tokens from this one on, and below `length`
+  int length = 0;
 };
 
 // The single-threaded inner loops, for one instruction set. Each output is summed in an order that depends on
@@ -38,7 +40,7 @@ struct Routines {
   void (*multiply)(const Product& product) = nullptr;
   void (*attend)(const HeadGroup& group) = nullptr;
   void (*rms_norm)(const float* input, const Bf16* weights, int width, float epsilon, float* output) = nullptr;
-  void (*swiglu)(const float* gate, const float* up, int width, float* output) = nullptr;
+  void (*apply_gate)(const float* gate, const float* up, int width, Activation activation, float* output) = nullptr;
 };
 
 extern const Routines kBaselineRoutines;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <numbers>
 #include <numeric>
 
 #include "kernels/common/fp8.h"
@@ -33,10 +34,11 @@ void rotate(std::span<float> head, int position, std::span<const float> frequenc
   }
 }
 
-std::vector<double> attend(const float* query, int kv_head, int length, const SequenceCache& cache, const Bf16* kv) {
+std::vector<double> attend(const float* query, int kv_head, int first, int length, const SequenceCache& cache,
+                           const Bf16* kv) {
   const int head_dim = cache.layout.head_dim;
-  std::vector<double> weights(length);
-  for (int token = 0; token < length; ++token) {
+  std::vector<double> weights(length, -INFINITY);
+  for (int token = first; token < length; ++token) {
     weights[token] = dot(query, kv + slot(cache, kv_head, token), head_dim) / std::sqrt(head_dim);
   }
   const double largest = std::ranges::max(weights);
@@ -44,7 +46,7 @@ std::vector<double> attend(const float* query, int kv_head, int length, const Se
   for (double& weight : weights) total += weight = std::exp(weight - largest);
 
   std::vector<double> result(head_dim);
-  for (int token = 0; token < length; ++token) {
+  for (int token = first; token < length; ++token) {
     const Bf16* value = kv + slot(cache, cache.layout.kv_heads + kv_head, token);
     const double share = weights[token] / total;
     for (int i = 0; i < head_dim; ++i) result[i] += share * to_float(value[i]);
@@ -119,15 +121,31 @@ std::vector<float> rms_norm(std::span<const float> input, std::span<const Bf16> 
   return result;
 }
 
-std::vector<float> swiglu(std::span<const float> gate_up, int intermediate) {
+std::vector<float> apply_gate(std::span<const float> gate_up, int intermediate, Activation activation) {
   std::vector<float> result;
   for (size_t row = 0; row < gate_up.size(); row += 2 * intermediate) {
     for (int i = 0; i < intermediate; ++i) {
       const double gate = gate_up[row + i];
-      result.push_back(static_cast<float>(gate / (1 + std::exp(-gate)) * gate_up[row + intermediate + i]));
+      const double opening =
+          activation == Activation::kSilu
+              ? 1 / (1 + std::exp(-gate))
+              : (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate))) / 2;
+      result.push_back(static_cast<float>(gate * opening * gate_up[row + intermediate + i]));
     }
   }
   return result;
+}
+
+std::vector<ExpertShare> choose_experts(std::span<const float> logits, int count, bool normalized) {
+  std::vector<int32_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int32_t expert) { return logits[expert]; });
+  const auto weight = [&](int32_t expert) { return std::exp(double{logits[expert]} - logits[order.front()]); };
+  double total = 0;
+  for (const int32_t expert : std::span(order).first(normalized ? count : order.size())) total += weight(expert);
+  std::vector<ExpertShare> chosen(count);
+  for (int i = 0; i < count; ++i) chosen[i] = {order[i], static_cast<float>(weight(order[i]) / total)};
+  return chosen;
 }
 
 std::vector<float> rope_and_store(std::span<const float> qkv, int position, const RopeParams& params,
@@ -157,12 +175,13 @@ std::vector<float> rope_and_store(std::span<const float> qkv, int position, cons
 }
 
 std::vector<float> attention(std::span<const float> queries, int heads, int position, const SequenceCache& cache,
-                             std::span<const Bf16> kv) {
+                             std::span<const Bf16> kv, int window) {
   const int group = heads / cache.layout.kv_heads;
   std::vector<float> result;
   for (; result.size() < queries.size(); ++position) {
     for (int head = 0; head < heads; ++head) {
-      const std::vector<double> mixed = attend(&queries[result.size()], head / group, position + 1, cache, kv.data());
+      const std::vector<double> mixed = attend(&queries[result.size()], head / group,
+                                               std::max(position + 1 - window, 0), position + 1, cache, kv.data());
       result.insert(result.end(), mixed.begin(), mixed.end());
     }
   }

@@ -6,6 +6,7 @@
 
 #include "kernels/common/bf16.h"
 #include "kernels/common/kv_layout.h"
+#include "kernels/common/layer_kinds.h"
 
 // Plain, single-threaded definitions of the operations in a decoder layer, which the fast kernels of every back end
 // are tested against. Matrices are row-major, sums are taken in double, and only what is stored as bf16 is rounded.
@@ -28,8 +29,13 @@ std::vector<float> fp8_matmul(std::span<const float> input, std::span<const Bf16
 // Scales each row of input [rows][weights.size()] to a mean square of one, then multiplies by the weights.
 std::vector<float> rms_norm(std::span<const float> input, std::span<const Bf16> weights, float epsilon);
 
-// silu(gate) * up, for rows [gate, up] of 2 * intermediate values. Returns [rows][intermediate].
-std::vector<float> swiglu(std::span<const float> gate_up, int intermediate);
+// activation(gate) * up, for rows [gate, up] of 2 * intermediate values. Returns [rows][intermediate].
+std::vector<float> apply_gate(std::span<const float> gate_up, int intermediate,
+                              Activation activation = Activation::kSilu);
+
+// A token's `count` likeliest experts, the lower one first among equals. A share is the softmax of the router's logits,
+// over all experts or, if `normalized`, over those chosen.
+std::vector<ExpertShare> choose_experts(std::span<const float> logits, int count, bool normalized);
 
 // One layer's view of the KV cache, for one sequence.
 struct SequenceCache {
@@ -55,6 +61,6 @@ std::vector<float> rope_and_store(std::span<const float> qkv, int position, cons
 // Causal attention, scaled by 1 / sqrt(head_dim), of queries [rows][heads][head_dim] for consecutive tokens from
 // `position` on. `kv` already holds those tokens too. Returns the shape of the queries.
 std::vector<float> attention(std::span<const float> queries, int heads, int position, const SequenceCache& cache,
-                             std::span<const Bf16> kv);
+                             std::span<const Bf16> kv, int window = kNoWindow);
 
 }  // namespace stoker::reference

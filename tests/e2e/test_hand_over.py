@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.models import seeded_model
 from support.server import wait_for
 from support.streams import Stream
 
@@ -80,6 +81,13 @@ def test_kills_at_random_points_change_nothing(engine, device, route):
     # The successor went on from the pages in place: nothing was computed twice.
     assert not server.events("kv_distrusted")
     assert wait_for(lambda: [death for death in server.events("death") if death["requests"] == 1], "a record")
+
+
+@pytest.mark.parametrize("shape", ["tiny-mistral", "tiny-gemma3", "tiny-qwen3-moe"])
+def test_a_kill_past_the_window_changes_nothing_in_any_family(engine, device, shape):
+    server = engine(device, model=seeded_model(shape), standby=1)
+    request = {"prompt": list(range(150)), "max_tokens": 300, "logprobs": 2} | SAMPLING["seeded"]
+    assert_unchanged(server, lambda stream, _: len(stream.token_ids) >= 20, **request)
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -11,15 +12,19 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     const JsonNode config = JsonNode::parse({reinterpret_cast<const char*>(data), size}, "input");
     const Architecture architecture = parse_architecture(config);
-    for (const float frequency : architecture.rope_frequencies) {
-      if (!std::isfinite(frequency)) std::abort();
+    for (const Rope& rope : architecture.ropes) {
+      const auto finite = [](float number) { return std::isfinite(number); };
+      if (!finite(rope.scale) || !std::ranges::all_of(rope.frequencies, finite)) std::abort();
     }
+    constexpr size_t kMostExperts = 4096;  // naming the tensors of more takes seconds
+    if (architecture.experts.layers.size() * architecture.experts.count > kMostExperts) return 0;
+    const WeightLayout layout(architecture);
     uint64_t end = 0;
-    for (const WeightTensor& tensor : weight_tensors(architecture)) {
+    for (const WeightTensor& tensor : layout.tensors) {
       if (tensor.offset < end) std::abort();
       end = tensor.offset + tensor.bytes;
     }
-    if (end > WeightLayout(architecture).total_bytes) std::abort();
+    if (end > layout.total_bytes) std::abort();
     parse_generation_defaults(config, config, architecture.vocab);
   } catch (const Error&) {
     return 0;

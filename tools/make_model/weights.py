@@ -25,6 +25,8 @@ EMBEDDING_DEVIATION = 0.125
 # Of the attention scores. Near 0 attention is uniform; above 3 each layer multiplies the rounding errors.
 SCORE_DEVIATION = 2.0
 LOGIT_DEVIATION = 3.0
+# Of a router's logits. A token's last expert then has a small share, so it matters little which of a near tie wins.
+ROUTER_DEVIATION = 3.0
 # What all the layers together may add to the residual stream, in units of the embedding.
 BRANCH_GAIN = 1.5
 
@@ -43,11 +45,18 @@ class Tensor:
 
 
 def layer_tensors(shape: Shape, prefix: str) -> Iterator[Tensor]:
+    gemma = shape.family == "gemma3_text"  # its files hold each norm's weights less 1
+
     def linear(name: str, rows: int, columns: int, gain: float) -> Tensor:
         return Tensor(f"{prefix}.{name}.weight", (rows, columns), gain / math.sqrt(columns))
 
     def norm(name: str, size: int, gain: float = 1.0) -> Tensor:
-        return Tensor(f"{prefix}.{name}.weight", (size,), 0.2 * gain, mean=gain)
+        return Tensor(f"{prefix}.{name}.weight", (size,), 0.2 * gain, mean=gain - 1 if gemma else gain)
+
+    def mlp(name: str, intermediate: int) -> Iterator[Tensor]:
+        yield linear(f"{name}.gate_proj", intermediate, shape.hidden, 1.0)
+        yield linear(f"{name}.up_proj", intermediate, shape.hidden, 1.0)
+        yield linear(f"{name}.down_proj", shape.hidden, intermediate, branch_gain)
 
     q_size, kv_size = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     qk_gain = math.sqrt(SCORE_DEVIATION)
@@ -57,13 +66,20 @@ def layer_tensors(shape: Shape, prefix: str) -> Iterator[Tensor]:
         yield linear(f"self_attn.{name}_proj", rows, shape.hidden, gain)
         if shape.family == "qwen2":
             yield Tensor(f"{prefix}.self_attn.{name}_proj.bias", (rows,), 0.2 * gain)
-        if shape.family == "qwen3" and name != "v":
+        if shape.family in ("qwen3", "qwen3_moe", "gemma3_text") and name != "v":
             yield norm(f"self_attn.{name}_norm", shape.head_dim, gain)
     yield linear("self_attn.o_proj", shape.hidden, q_size, branch_gain)
-    yield norm("post_attention_layernorm", shape.hidden)
-    yield linear("mlp.gate_proj", shape.intermediate, shape.hidden, 1.0)
-    yield linear("mlp.up_proj", shape.intermediate, shape.hidden, 1.0)
-    yield linear("mlp.down_proj", shape.hidden, shape.intermediate, branch_gain)
+    if gemma:
+        output_gain = branch_gain * math.sqrt(shape.hidden)  # as the embedding is scaled
+        yield norm("post_attention_layernorm", shape.hidden, output_gain)
+        yield norm("post_feedforward_layernorm", shape.hidden, output_gain)
+    yield norm("pre_feedforward_layernorm" if gemma else "post_attention_layernorm", shape.hidden)
+    if experts := shape.settings.get("num_experts"):
+        yield linear("mlp.gate", experts, shape.hidden, ROUTER_DEVIATION)
+        for expert in range(experts):
+            yield from mlp(f"mlp.experts.{expert}", shape.settings["moe_intermediate_size"])
+    else:
+        yield from mlp("mlp", shape.intermediate)
 
 
 def model_tensors(shape: Shape) -> Iterator[Tensor]:
@@ -73,7 +89,8 @@ def model_tensors(shape: Shape) -> Iterator[Tensor]:
     for layer in range(shape.layers):
         yield from layer_tensors(shape, f"model.layers.{layer}")
     # Its signs are random: otherwise tied embeddings would make every token predict itself.
-    yield Tensor("model.norm.weight", (shape.hidden,), LOGIT_DEVIATION / EMBEDDING_DEVIATION / math.sqrt(shape.hidden))
+    deviation = LOGIT_DEVIATION / EMBEDDING_DEVIATION / math.sqrt(shape.hidden)
+    yield Tensor("model.norm.weight", (shape.hidden,), deviation, mean=-1.0 if shape.family == "gemma3_text" else 0.0)
 
 
 def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:

@@ -35,10 +35,8 @@ GpuMeasurer::GpuMeasurer(const Architecture& architecture, const std::byte* weig
       projections_(architecture, {.weights = weights}, {activations_.data(), architecture, limits}),
       projector_(projections_.scratch()),
       tuner_(projector_, stream_),
+      samples_(projections_.all(limits, no_slots_.data())),
       uuid_(current_uuid()) {
-  for (const std::vector<cuda::Projection>& group : projections_.all(limits, no_slots_.data())) {
-    std::ranges::copy(group, std::back_inserter(samples_[group.front().shape]));
-  }
   try {
     nvml::energy_joules(uuid_);
   } catch (const Error& error) {
@@ -60,6 +58,7 @@ std::optional<double> GpuMeasurer::joules(const ProjectionShape& shape, const Me
   const std::vector<cuda::Projection>& samples = samples_.at(shape);
   // Power depends on the data.
   cuda::fill_random(reinterpret_cast<Bf16*>(activations_.data()), activations_.size() / sizeof(Bf16), 1, stream_);
+  cuda::route_at_random(samples.front(), stream_);
   const auto in_graph = static_cast<size_t>(std::min(std::ceil(kGraphUs / us), kMostInGraph));
   const cuda::Graph graph(stream_, [&] {
     for (size_t i = 0; i < in_graph; ++i) projector_.run(samples[i % samples.size()], method, stream_);

@@ -29,7 +29,7 @@ bool has_tried(const Outcome& outcome, const Method& method) {
 double importance(const Job& job, Objective objective) {
   const bool few_rows = job.shape.rows <= cuda::kMaxSkinnyRows;
   const bool in_focus = objective == (few_rows ? Objective::kLatency : Objective::kThroughput);
-  return (in_focus ? kFocus : 1) * job.uses * job.shape.columns * job.shape.inner;
+  return (in_focus ? kFocus : 1) * job.uses * job.shape.per_token * job.shape.columns * job.shape.inner;
 }
 
 // The fastest of each kernel. Near twins would spend the slow energy meter on noise.

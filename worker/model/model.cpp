@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "worker/model/config.h"
 #include "worker/model/files.h"
+#include "worker/model/weights.h"
 
 namespace stoker {
 namespace {
@@ -34,6 +35,8 @@ Model read_model(const fs::path& folder, bool fp8) {
   model.architecture.fp8 = fp8;
   model.generation = parse_generation_defaults(generation, config, model.architecture.vocab);
   model.weight_files = find_weight_files(folder);
+  // transformers ties them only if they are equal, and finding that out would take reading both at every start.
+  if (model.architecture.tied_embeddings && has_both_tables(model)) model.architecture.tied_embeddings = false;
   return model;
 }
 

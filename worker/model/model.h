@@ -19,7 +19,7 @@ struct GenerationDefaults {
   std::optional<float> repetition_penalty;
 };
 
-// A Hugging Face model folder, as its small JSON files describe it. It holds no descriptor.
+// A Hugging Face model folder, as its JSON files and the headers of its weights describe it. It holds no descriptor.
 struct Model {
   fs::path folder;
   Architecture architecture;

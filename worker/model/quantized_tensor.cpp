@@ -8,10 +8,11 @@
 
 namespace stoker {
 
-QuantizedTensor::QuantizedTensor(const SafetensorsFile& file, const SafetensorsFile::Tensor& tensor)
-    : file_(file), tensor_(tensor), width_(tensor.shape.back()), scales_(tensor.shape.front()) {}
+QuantizedTensor::QuantizedTensor(const StoredTensor& tensor)
+    : tensor_(tensor), width_(tensor.shape().back()), scales_(tensor.is_fp8_by_rows() ? 0 : tensor.shape().front()) {}
 
 void QuantizedTensor::read_values(uint64_t offset, std::span<std::byte> into) const {
+  if (tensor_.is_fp8_by_rows()) return tensor_.read_fp8(offset, into);
   constexpr uint64_t kBlockValues = 32 * kKiB;  // few enough to stay in the cache
   while (!into.empty()) {
     const uint64_t skipped = offset % width_;
@@ -25,8 +26,11 @@ void QuantizedTensor::read_values(uint64_t offset, std::span<std::byte> into) co
 }
 
 void QuantizedTensor::read_scales(uint64_t offset, std::span<std::byte> into) const {
+  const uint64_t first_row = offset / sizeof(float);
+  const uint64_t end_row = divide_up(offset + into.size(), sizeof(float));
   std::vector<float> scales;
-  for (uint64_t row = offset / sizeof(float); row < divide_up(offset + into.size(), sizeof(float)); ++row) {
+  if (tensor_.is_fp8_by_rows()) scales = tensor_.read_row_scales(first_row, end_row - first_row);
+  for (uint64_t row = first_row + scales.size(); row < end_row; ++row) {
     if (scales_[row] == 0) quantize(row, 1);
     scales.push_back(scales_[row]);
   }
@@ -35,7 +39,7 @@ void QuantizedTensor::read_scales(uint64_t offset, std::span<std::byte> into) co
 
 std::vector<Fp8> QuantizedTensor::quantize(uint64_t first_row, uint64_t rows) const {
   std::vector<Bf16> numbers(rows * width_);
-  file_.read_as_bf16(tensor_, first_row * width_, std::as_writable_bytes(std::span(numbers)));
+  tensor_.read_as_bf16(first_row * width_, std::as_writable_bytes(std::span(numbers)));
   std::vector<Fp8> values(numbers.size());
   for (uint64_t row = 0; row < rows; ++row) {
     scales_[first_row + row] = cpu::quantize_row({&numbers[row * width_], width_}, &values[row * width_]);

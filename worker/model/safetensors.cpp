@@ -26,6 +26,7 @@ constexpr int64_t kMaxTensorBytes = int64_t{1} << 50;
 Type type_named(std::string_view name) {
   if (name == "BF16") return Type::kBf16;
   if (name == "F16") return Type::kF16;
+  if (name == "F8_E4M3") return Type::kFp8;
   return name == "F32" ? Type::kF32 : Type::kOther;
 }
 
@@ -57,7 +58,7 @@ Tensor parse_tensor(const std::string& name, const JsonNode& entry, uint64_t dat
   tensor.begin = data_begin + begin;
   tensor.end = data_begin + end;
 
-  int64_t bytes = tensor.type == Type::kF32 ? 4 : 2;
+  int64_t bytes = tensor.type == Type::kF32 ? 4 : (tensor.type == Type::kFp8 ? 1 : 2);
   for (const JsonNode& size : entry["shape"].elements()) {
     tensor.shape.push_back(size.integer(0, kMaxTensorBytes / std::max<int64_t>(bytes, 1)));
     bytes *= tensor.shape.back();
@@ -125,8 +126,25 @@ void SafetensorsFile::read_as_bf16(const Tensor& tensor, uint64_t first, std::sp
   } else if (tensor.type == Type::kF16) {
     read_rounded<uint16_t>(file_.get(), tensor.begin + first * sizeof(uint16_t), into, path_);
   } else {
-    read_exactly_at(file_.get(), into, tensor.begin + first * sizeof(Bf16), path_);
+    read_bytes(tensor, first * sizeof(Bf16), into);
   }
+}
+
+std::vector<float> SafetensorsFile::read_floats(const Tensor& tensor, uint64_t first, size_t count) const {
+  std::vector<float> values(count);
+  if (tensor.type == Type::kF32) {
+    read_bytes(tensor, first * sizeof(float), std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+  std::vector<uint16_t> halves(count);
+  read_bytes(tensor, first * sizeof(uint16_t), std::as_writable_bytes(std::span(halves)));
+  std::ranges::transform(halves, values.begin(),
+                         [&](uint16_t bits) { return tensor.type == Type::kF16 ? widen(bits) : to_float({bits}); });
+  return values;
+}
+
+void SafetensorsFile::read_bytes(const Tensor& tensor, uint64_t offset, std::span<std::byte> into) const {
+  read_exactly_at(file_.get(), into, tensor.begin + offset, path_);
 }
 
 }  // namespace stoker

@@ -13,7 +13,7 @@ namespace stoker {
 // An open safetensors file whose header has been checked against its size. Any thread may call.
 class SafetensorsFile {
  public:
-  enum class Type : uint8_t { kBf16, kF16, kF32, kOther };
+  enum class Type : uint8_t { kBf16, kF16, kF32, kFp8, kOther };
 
   struct Tensor {
     std::string name;
@@ -30,8 +30,12 @@ class SafetensorsFile {
   const std::string& path() const { return path_; }
   const std::vector<Tensor>& tensors() const { return tensors_; }
 
-  // Fills `into` with a tensor's values from number `first` on, as bf16. The type must not be kOther.
+  // Fills `into` with a tensor's values from number `first` on, as bf16. The type must be kBf16, kF16 or kF32.
   void read_as_bf16(const Tensor& tensor, uint64_t first, std::span<std::byte> into) const;
+  // The same without rounding.
+  std::vector<float> read_floats(const Tensor& tensor, uint64_t first, size_t count) const;
+  // Fills `into` with a tensor's bytes from `offset` on.
+  void read_bytes(const Tensor& tensor, uint64_t offset, std::span<std::byte> into) const;
 
  private:
   UniqueFd file_;

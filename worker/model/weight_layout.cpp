@@ -4,37 +4,47 @@
 
 #include "base/units.h"
 #include "kernels/common/bf16.h"
+#include "worker/model/forward_pass.h"
 
 namespace stoker {
 
-WeightLayout::WeightLayout(const Architecture& architecture) : layers(architecture.layers) {
-  constexpr uint64_t kAlignmentBytes = 256;
-  const auto place_bytes = [&](uint64_t bytes) {
-    return std::exchange(total_bytes, total_bytes + round_up(bytes, kAlignmentBytes));
-  };
-  const auto place = [&](uint64_t rows, uint64_t width = 1) { return place_bytes(rows * width * sizeof(Bf16)); };
-  const auto place_matrix = [&](int rows, int width) {
-    if (!architecture.fp8) return Matrix{rows, width, place(rows, width)};
-    return Matrix{rows, width, place_bytes(sizeof(Fp8) * rows * width), place_bytes(sizeof(float) * rows)};
-  };
-  const int hidden = architecture.hidden;
+WeightMatrix WeightMatrix::slice(int first_row, int count) const {
+  WeightMatrix part{first_row, width, values, scales};
+  part.values += part.value_bytes();
+  if (part.scales) *part.scales += sizeof(float) * first_row;
+  part.rows = count;
+  return part;
+}
 
-  embedding = place(architecture.vocab, hidden);
-  for (Layer& layer : layers) {
-    layer.attention_norm = place(hidden);
-    layer.qkv = place_matrix(architecture.qkv_size(), hidden);
-    if (architecture.qkv_bias) layer.qkv_bias = place(architecture.qkv_size());
-    if (architecture.qk_norm) {
-      layer.q_norm = place(architecture.head_dim);
-      layer.k_norm = place(architecture.head_dim);
-    }
-    layer.out = place_matrix(hidden, architecture.q_size());
-    layer.mlp_norm = place(hidden);
-    layer.gate_up = place_matrix(2 * architecture.intermediate, hidden);
-    layer.down = place_matrix(hidden, architecture.intermediate);
+WeightLayout::WeightLayout(const Architecture& architecture) : WeightLayout(ForwardPass(architecture).layout) {}
+
+uint64_t WeightLayout::reserve(uint64_t bytes) {
+  constexpr uint64_t kAlignmentBytes = 256;
+  return std::exchange(total_bytes, total_bytes + round_up(bytes, kAlignmentBytes));
+}
+
+uint64_t WeightLayout::add_norm(std::string name, int size) {
+  const uint64_t offset = add_vector({{std::move(name), size}});
+  tensors.back().is_norm = true;
+  return offset;
+}
+
+uint64_t WeightLayout::add_vector(const std::vector<Part>& parts) {
+  const uint64_t offset = add_matrix(parts, 1, /*fp8=*/false).values;
+  for (WeightTensor& tensor : std::span(tensors).last(parts.size())) tensor.shape.pop_back();
+  return offset;
+}
+
+WeightMatrix WeightLayout::add_matrix(const std::vector<Part>& parts, int width, bool fp8) {
+  WeightMatrix matrix{.width = width};
+  for (const Part& part : parts) matrix.rows += part.rows;
+  matrix.values = reserve((fp8 ? sizeof(Fp8) : sizeof(Bf16)) * matrix.rows * width);
+  if (fp8) matrix.scales = reserve(sizeof(float) * matrix.rows);
+  for (int first_row = 0; const auto& [name, rows] : parts) {
+    const WeightMatrix place = matrix.slice(std::exchange(first_row, first_row + rows), rows);
+    tensors.push_back({name, {rows, width}, place.values, place.value_bytes(), place.scales});
   }
-  final_norm = place(hidden);
-  lm_head = architecture.tied_embeddings ? embedding : place(architecture.vocab, hidden);
+  return matrix;
 }
 
 }  // namespace stoker

@@ -1,6 +1,8 @@
 #include "worker/model/weights.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <map>
 #include <memory>
 
@@ -8,73 +10,94 @@
 #include "base/text.h"
 #include "kernels/common/bf16.h"
 #include "worker/model/files.h"
+#include "worker/model/forward_pass.h"
 #include "worker/model/quantized_tensor.h"
-#include "worker/model/safetensors.h"
 
 namespace stoker {
 namespace {
 
-constexpr const char* kEmbedding = "model.embed_tokens.weight";
-constexpr const char* kLmHead = "lm_head.weight";
+using Sources = std::map<std::string, FileTensor>;
 
-std::string shape_text(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
+std::vector<SafetensorsFile> open_files(const Model& model) {
+  std::vector<SafetensorsFile> files;
+  files.reserve(model.weight_files.size());
+  for (const fs::path& path : model.weight_files) files.emplace_back(open_model_file(path), path.string());
+  return files;
 }
 
-struct Source {
-  const SafetensorsFile* file = nullptr;
-  const SafetensorsFile::Tensor* tensor = nullptr;
-};
-
-using Sources = std::map<std::string, Source>;
+// A model that also reads images has its language model under a prefix.
+std::string name_in_language_model(const std::string& name) {
+  constexpr std::string_view kPrefix = "language_model.";
+  const size_t at = name.starts_with("model.") ? std::strlen("model.") : 0;
+  return name.compare(at, kPrefix.size(), kPrefix) == 0 ? std::string(name).erase(at, kPrefix.size()) : name;
+}
 
 Sources index_tensors(const std::vector<SafetensorsFile>& files) {
   Sources sources;
   for (const SafetensorsFile& file : files) {
     for (const SafetensorsFile::Tensor& tensor : file.tensors()) {
-      const auto [known, added] = sources.try_emplace(tensor.name, Source{&file, &tensor});
+      const auto [known, added] = sources.try_emplace(name_in_language_model(tensor.name), FileTensor{&file, &tensor});
       if (!added) fail_input("{} and {} both hold {}", known->second.file->path(), file.path(), one_line(tensor.name));
     }
   }
   return sources;
 }
 
-Source take(Sources& sources, const WeightTensor& wanted, const Model& model) {
-  auto found = sources.extract(wanted.name);
+// Takes the tensor `name`, or else `other`.
+Sources::node_type take_either(Sources& sources, const std::string& name, const std::string& other,
+                               const Model& model) {
+  auto found = sources.extract(sources.contains(name) ? name : other);
+  if (!found) fail_input("the weights in {} lack the tensor {}", model.folder.string(), name);
+  return found;
+}
+
+StoredTensor take(Sources& sources, const WeightTensor& wanted, const Model& model) {
   // Of two tied tensors, a file may keep either.
-  if (!found && wanted.name == kEmbedding && model.architecture.tied_embeddings) found = sources.extract(kLmHead);
-  if (!found) fail_input("the weights in {} lack the tensor {}", model.folder.string(), wanted.name);
-  const auto [file, tensor] = found.mapped();
-  if (tensor->type == SafetensorsFile::Type::kOther) {
-    fail_input("{}: {} has the type {}, but only BF16, F16 and F32 are supported", file->path(), wanted.name,
-               one_line(tensor->type_name));
+  const bool tied = wanted.name == kEmbeddingTensor && model.architecture.tied_embeddings;
+  const auto found = take_either(sources, wanted.name, tied ? kLmHeadTensor : wanted.name, model);
+  const FileTensor values = found.mapped();
+  const bool scaled =
+      values.tensor->type == SafetensorsFile::Type::kFp8 && model.architecture.fp8_files && wanted.shape.size() == 2;
+  if (!scaled) values.require_floats();
+  if (values.tensor->shape != wanted.shape) {
+    values.refuse_shape(formatted("{} implies {}", kConfigFile, shape_text(wanted.shape)));
   }
-  if (tensor->shape != wanted.shape) {
-    fail_input("{}: {} has the shape {}, but {} implies {}", file->path(), wanted.name, shape_text(tensor->shape),
-               kConfigFile, shape_text(wanted.shape));
-  }
-  return found.mapped();
+  if (!scaled) return StoredTensor(values);
+  // Under either name, the scale is what the values are multiplied by.
+  return {values, take_either(sources, found.key() + "_scale", found.key() + "_scale_inv", model).mapped()};
 }
 
 // A layer's tensor that nothing reads means that the files hold another model than config.json describes.
 void refuse_unused(const Sources& unused) {
+  // The scales here are for rounding activations and the KV cache to FP8, which we scale by token or do not round.
+  constexpr std::array kNeedless{".inv_freq", ".input_scale", ".activation_scale", ".output_scale",
+                                 ".kv_scale", ".k_scale",     ".v_scale",          ".q_scale"};
   for (const auto& [name, source] : unused) {
-    const bool affects_answer = name.starts_with("model.layers.") || name == "lm_head.bias";
-    if (affects_answer && !name.ends_with(".inv_freq")) {
+    const bool affects_answer = name.starts_with("model.layers.") || name.starts_with("lm_head.");
+    if (affects_answer && std::ranges::none_of(kNeedless, [&](const char* end) { return name.ends_with(end); })) {
       fail_input("{} holds {}, for which the architecture in {} has no place", source.file->path(), one_line(name),
                  kConfigFile);
     }
   }
 }
 
+void add_one(std::span<std::byte> bf16_values) {
+  for (size_t at = 0; at < bf16_values.size(); at += sizeof(Bf16)) {
+    Bf16 value;
+    std::memcpy(&value.bits, &bf16_values[at], sizeof value);
+    value = to_bf16(1 + to_float(value));
+    std::memcpy(&bf16_values[at], &value, sizeof value);
+  }
+}
+
 class WeightReader {
  public:
-  explicit WeightReader(const Model& model) {
-    for (const fs::path& path : model.weight_files) files_.emplace_back(open_model_file(path), path.string());
+  explicit WeightReader(const Model& model) : files_(open_files(model)) {
     Sources sources = index_tensors(files_);
-    for (const WeightTensor& wanted : weight_tensors(model.architecture)) add(wanted, take(sources, wanted, model));
+    const WeightLayout layout(model.architecture);
+    for (const WeightTensor& wanted : layout.tensors) {
+      add(wanted, take(sources, wanted, model), wanted.is_norm && model.architecture.norms_lack_one);
+    }
     refuse_unused(sources);
     std::ranges::sort(pieces_, {}, &Piece::begin);
   }
@@ -103,15 +126,16 @@ class WeightReader {
     FillFunction fill;  // its offsets count from `begin`
   };
 
-  void add(const WeightTensor& wanted, Source source) {
+  void add(const WeightTensor& wanted, const StoredTensor& source, bool lacks_one) {
     const uint64_t end = wanted.offset + wanted.bytes;
     if (!wanted.scales) {
-      pieces_.push_back({wanted.offset, end, [source](uint64_t offset, std::span<std::byte> into) {
-                           source.file->read_as_bf16(*source.tensor, offset / sizeof(Bf16), into);
+      pieces_.push_back({wanted.offset, end, [source, lacks_one](uint64_t offset, std::span<std::byte> into) {
+                           source.read_as_bf16(offset / sizeof(Bf16), into);
+                           if (lacks_one) add_one(into);
                          }});
       return;
     }
-    const auto tensor = std::make_shared<const QuantizedTensor>(*source.file, *source.tensor);
+    const auto tensor = std::make_shared<const QuantizedTensor>(source);
     pieces_.push_back({wanted.offset, end, std::bind_front(&QuantizedTensor::read_values, tensor)});
     pieces_.push_back({*wanted.scales, *wanted.scales + sizeof(float) * wanted.shape.front(),
                        std::bind_front(&QuantizedTensor::read_scales, tensor)});
@@ -123,54 +147,10 @@ class WeightReader {
 
 }  // namespace
 
-std::vector<WeightTensor> weight_tensors(const Architecture& architecture) {
-  std::vector<WeightTensor> tensors;
-  // Returns where the tensor ends, which is where the next part of a fused one begins.
-  const auto add = [&](std::string name, uint64_t offset, std::vector<int64_t> shape) {
-    const uint64_t bytes = shape.front() * (shape.size() == 2 ? shape.back() : 1) * sizeof(Bf16);
-    tensors.push_back({std::move(name), std::move(shape), offset, bytes});
-    return offset + bytes;
-  };
-  // Takes the first `rows` of a matrix, and returns the rest.
-  const auto add_rows = [&](std::string name, WeightLayout::Matrix matrix, int rows) {
-    const uint64_t bytes = (architecture.fp8 ? sizeof(Fp8) : sizeof(Bf16)) * rows * matrix.width;
-    tensors.push_back({std::move(name), {rows, matrix.width}, matrix.values, bytes});
-    if (architecture.fp8) tensors.back().scales = matrix.scales;
-    return WeightLayout::Matrix{matrix.rows - rows, matrix.width, matrix.values + bytes,
-                                matrix.scales + sizeof(float) * rows};
-  };
-  const WeightLayout layout(architecture);
-  const int hidden = architecture.hidden;
-  const int intermediate = architecture.intermediate;
-  const int q_size = architecture.q_size();
-  const int kv_size = architecture.kv_size();
-
-  add(kEmbedding, layout.embedding, {architecture.vocab, hidden});
-  for (int index = 0; index < architecture.layers; ++index) {
-    const WeightLayout::Layer& layer = layout.layers[index];
-    const auto name = [&](std::string_view part) { return formatted("model.layers.{}.{}", index, part); };
-    add(name("input_layernorm.weight"), layer.attention_norm, {hidden});
-    WeightLayout::Matrix rest = add_rows(name("self_attn.q_proj.weight"), layer.qkv, q_size);
-    rest = add_rows(name("self_attn.k_proj.weight"), rest, kv_size);
-    add_rows(name("self_attn.v_proj.weight"), rest, kv_size);
-    if (architecture.qkv_bias) {
-      uint64_t next = add(name("self_attn.q_proj.bias"), layer.qkv_bias, {q_size});
-      next = add(name("self_attn.k_proj.bias"), next, {kv_size});
-      add(name("self_attn.v_proj.bias"), next, {kv_size});
-    }
-    if (architecture.qk_norm) {
-      add(name("self_attn.q_norm.weight"), layer.q_norm, {architecture.head_dim});
-      add(name("self_attn.k_norm.weight"), layer.k_norm, {architecture.head_dim});
-    }
-    add_rows(name("self_attn.o_proj.weight"), layer.out, hidden);
-    add(name("post_attention_layernorm.weight"), layer.mlp_norm, {hidden});
-    rest = add_rows(name("mlp.gate_proj.weight"), layer.gate_up, intermediate);
-    add_rows(name("mlp.up_proj.weight"), rest, intermediate);
-    add_rows(name("mlp.down_proj.weight"), layer.down, hidden);
-  }
-  add("model.norm.weight", layout.final_norm, {hidden});
-  if (!architecture.tied_embeddings) add(kLmHead, layout.lm_head, {architecture.vocab, hidden});
-  return tensors;
+bool has_both_tables(const Model& model) {
+  const std::vector<SafetensorsFile> files = open_files(model);
+  const Sources sources = index_tensors(files);
+  return sources.contains(kEmbeddingTensor) && sources.contains(kLmHeadTensor);
 }
 
 FillFunction open_weights(const Model& model) {

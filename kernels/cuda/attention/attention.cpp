@@ -15,8 +15,9 @@ namespace {
 constexpr bool kHopperBuilt = STOKER_CUTLASS;
 
 int checked_group(const KvLayout& layout, int heads) {
-  if (layout.head_dim != 64 && layout.head_dim != 128) {
-    fail_input("cannot run attention on the GPU with heads of size {}: only 64 and 128 are supported", layout.head_dim);
+  if (layout.head_dim != 64 && layout.head_dim != 128 && layout.head_dim != 256) {
+    fail_input("cannot run attention on the GPU with heads of size {}: only 64, 128 and 256 are supported",
+               layout.head_dim);
   }
   const int group = layout.kv_heads > 0 ? heads / layout.kv_heads : 0;
   if (group < 1 || group > attention::kMaxGroup || group * layout.kv_heads != heads) {
@@ -39,7 +40,9 @@ PagedAttention::PagedAttention(const PagedCache& cache, int heads, AttentionPath
   const int group = checked_group(cache.layout, heads);
   state_ = std::make_unique<State>(State{cache, group, attention::Decode(group, cache.layout.head_dim)});
   if constexpr (kHopperBuilt) {
-    if (path == AttentionPath::kBest && cuda::current_gpu().compute_capability == 90) state_->hopper.emplace(cache);
+    if (path == AttentionPath::kBest && cuda::current_gpu().compute_capability == 90 && cache.layout.head_dim <= 128) {
+      state_->hopper.emplace(cache);
+    }
   }
 }
 
@@ -48,7 +51,13 @@ PagedAttention::~PagedAttention() = default;
 void PagedAttention::prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer,
                              cudaStream_t stream, const attention::KeySplit& split) const {
   if (batch.sequences == 0 || rows == 0) return;
-  const attention::Params params{state_->cache, batch, layer, state_->group, query_starts, rows, split};
+  const attention::Params params{state_->cache,
+                                 batch,
+                                 layer,
+                                 state_->group,
+                                 query_starts,
+                                 rows,
+                                 batch.window == kNoWindow ? split : attention::KeySplit{}};
   if constexpr (kHopperBuilt) {
     if (state_->hopper) return state_->hopper->launch(params, stream);
   }

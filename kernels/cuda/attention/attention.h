@@ -8,6 +8,7 @@
 
 #include "kernels/common/bf16.h"
 #include "kernels/common/kv_layout.h"
+#include "kernels/common/layer_kinds.h"
 #include "kernels/cuda/attention/key_split.h"
 
 namespace stoker {
@@ -29,10 +30,11 @@ struct AttentionBatch {
   const int32_t* kv_lengths = nullptr;  // [sequences], counting the queries' own tokens
   const int32_t* page_table = nullptr;  // [sequences][page_table_stride]; entries past a length are not read
   int page_table_stride = 0;
+  int window = kNoWindow;  // the pages that lie wholly before every query's window are not read
 };
 
 enum class AttentionPath : uint8_t {
-  kBest,      // the Hopper prefill kernel where the GPU and the build have it
+  kBest,      // the Hopper prefill kernel where the GPU and the build have it, for heads of up to 128
   kPortable,  // the kernels for sm_80 and later
 };
 
@@ -41,7 +43,7 @@ enum class AttentionPath : uint8_t {
 // workspace of a few megabytes at most, so the kernels of one object must not run on two streams at once.
 class PagedAttention {
  public:
-  // Throws a bad-input Error unless head_dim is 64 or 128 and each KV head serves 1 to 16 of the `heads`.
+  // Throws a bad-input Error unless head_dim is 64, 128 or 256 and each KV head serves 1 to 16 of the `heads`.
   PagedAttention(const PagedCache& cache, int heads, AttentionPath path = AttentionPath::kBest);
   PagedAttention(const PagedAttention&) = delete;
   PagedAttention& operator=(const PagedAttention&) = delete;
@@ -52,7 +54,8 @@ class PagedAttention {
   void prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer, cudaStream_t stream,
                const attention::KeySplit& split = {}) const;
 
-  // The fastest split for prefill() of exactly these sequences. The portable kernel never splits.
+  // The fastest split for prefill() of exactly these sequences. The portable kernel never splits, nor does a batch with
+  // a window.
   attention::KeySplit split_keys(std::span<const attention::PrefillSequence> sequences, std::byte* workspace) const;
 
   // Sequence s has row s. A length of 0 marks a padding row, whose output is zero. The launch does not depend on the

@@ -18,7 +18,7 @@ constexpr int kWarps = kPageTokens / kWarpTokens;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kBlocksPerSm = 2;
 template <int kHeadDim>
-constexpr int kStages = 384 / kHeadDim;  // 96 KiB in flight for each block
+constexpr int kStages = 384 / kHeadDim;  // up to 96 KiB in flight for each block
 constexpr int kMinRunPages = 2;          // shorter runs cost more to merge than they save
 constexpr int kMergeBatch = 16;
 static_assert(kMaxGroup <= kWarpRows);
@@ -35,19 +35,60 @@ union WarpStage {
   __device__ __forceinline__ float* output_at(int row, int column) { return &output[row][column ^ (row % 4 * 8)]; }
 };
 
+// A thread's fragments of the queries, which it alone uses. The registers have no room for those of the largest heads.
+template <int kHeadDim>
+class Queries {
+ public:
+  static constexpr int kSteps = kHeadDim / 16;
+  static constexpr bool kInRegisters = kHeadDim <= 128;
+  using Room = uint4[kInRegisters ? 1 : kSteps * kThreads];
+
+  __device__ __forceinline__ explicit Queries(Room& room) : room_(room) {}
+
+  __device__ __forceinline__ void set(int step, const Operand& operand) {
+    if constexpr (kInRegisters) {
+      steps_[step] = operand;
+    } else {
+      room_[step * kThreads + threadIdx.x] = {operand.pairs[0], operand.pairs[1], operand.pairs[2], operand.pairs[3]};
+    }
+  }
+
+  __device__ __forceinline__ Operand at(int step) const {
+    if constexpr (kInRegisters) return steps_[step];
+    const uint4 pairs = room_[step * kThreads + threadIdx.x];
+    return {{pairs.x, pairs.y, pairs.z, pairs.w}};
+  }
+
+ private:
+  Room& room_;
+  Operand steps_[kSteps];
+};
+
 template <int kHeadDim>
 struct Shared {
   WarpStage<kHeadDim> stages[kStages<kHeadDim>][kWarps];
   float log_sums[kWarps][kWarpRows];
+  typename Queries<kHeadDim>::Room queries;
 };
 
 // A padding row has one page with no tokens, so that some block writes its output.
 __device__ __forceinline__ int pages_for(int length) { return max(blocks_for(length, kPageTokens), 1); }
 
-// A position in the list of pages, which is ordered by sequence, KV head and page.
-struct Cursor {
-  int sequence;
+// What a sequence's query sees. The pages before its window are left out, and its length counts from the next one.
+struct Visible {
+  int skipped_pages;
   int length;
+
+  __device__ __forceinline__ static Visible of(const Params& params, int sequence) {
+    const int whole = __ldg(params.batch.kv_lengths + sequence);
+    const int skipped = static_cast<unsigned>(max(whole - params.batch.window, 0)) / kPageTokens;
+    return {skipped, whole - skipped * kPageTokens};
+  }
+};
+
+// A position in the list of pages, which is ordered by sequence, KV head and page.
+struct Cursor : Visible {
+  int sequence;
   int kv_head;
   int page;
 
@@ -63,7 +104,7 @@ struct Cursor {
     page = at_last_page() ? 0 : page + 1;
     if (page > 0 || ++kv_head < params.cache.layout.kv_heads) return;
     kv_head = 0;
-    length = __ldg(params.batch.kv_lengths + ++sequence);
+    static_cast<Visible&>(*this) = Visible::of(params, ++sequence);
   }
 };
 
@@ -82,17 +123,18 @@ struct Run {
 };
 
 __device__ __forceinline__ Run find_run(const Params& params) {
-  const auto length_of = [&](int sequence) { return __ldg(params.batch.kv_lengths + sequence); };
-  const auto size_of = [&](int sequence) { return pages_for(length_of(sequence)) * params.cache.layout.kv_heads; };
+  const auto size_of = [&](int sequence) {
+    return pages_for(Visible::of(params, sequence).length) * params.cache.layout.kv_heads;
+  };
   const int total = total_size(params.batch.sequences, size_of);
   const int stride = max(blocks_for(total, gridDim.x), kMinRunPages);
   const int first = blockIdx.x * stride;
   if (first >= total) return {};
 
   const auto [sequence, offset] = locate(first, params.batch.sequences, size_of);
-  const int length = length_of(sequence);
-  const int pages = pages_for(length);
-  return {stride, min(stride, total - first), {sequence, length, offset / pages, offset % pages}};
+  const Visible visible = Visible::of(params, sequence);
+  const int pages = pages_for(visible.length);
+  return {stride, min(stride, total - first), {visible, sequence, offset / pages, offset % pages}};
 }
 
 // Copies a warp's share of each page of a run, in order.
@@ -127,7 +169,7 @@ class PageLoader {
  private:
   // Done a page early, to hide the latency.
   __device__ __forceinline__ void look_up_page() {
-    page_ = cursor_.length > 0 ? __ldg(pages_of(params_, cursor_.sequence) + cursor_.page) : 0;
+    page_ = cursor_.length > 0 ? __ldg(pages_of(params_, cursor_.sequence) + cursor_.skipped_pages + cursor_.page) : 0;
   }
 
   const Params& params_;
@@ -138,14 +180,19 @@ class PageLoader {
 };
 
 template <int kHeadDim>
-__device__ __forceinline__ void load_queries(Operands<kHeadDim>& queries, const Params& params, const Cursor& cursor) {
+__device__ __forceinline__ void load_queries(Queries<kHeadDim>& queries, const Params& params, const Cursor& cursor) {
   const Bf16* first = params.batch.queries + int64_t{cursor.sequence} * params.batch.query_stride +
                       cursor.kv_head * params.group * kHeadDim + thread_column();
 #pragma unroll
-  for (int i = 0; i < kHeadDim / 4; ++i) {
-    const int row = thread_row(i % 2);
-    const auto* pair = reinterpret_cast<const uint32_t*>(first + row * kHeadDim + i / 2 * 8);
-    queries.steps[i / 4].pairs[i % 4] = row < params.group ? __ldcg(pair) : 0;
+  for (int step = 0; step < queries.kSteps; ++step) {
+    Operand operand;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = thread_row(i % 2);
+      const auto* pair = reinterpret_cast<const uint32_t*>(first + row * kHeadDim + 16 * step + i / 2 * 8);
+      operand.pairs[i] = row < params.group ? __ldcg(pair) : 0;
+    }
+    queries.set(step, operand);
   }
 }
 
@@ -229,17 +276,22 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
   cuda::let_next_kernel_start();  // any sooner, and its blocks would fill the SMs with requests ahead of ours
 
   Cursor cursor = run.start;
-  Operands<kHeadDim> queries;
+  Queries<kHeadDim> queries(shared.queries);
   load_queries(queries, params, cursor);
   Accumulator<kHeadDim> output[1] = {};
   OnlineSoftmax<kHeadDim> softmax[1];
   for (int index = 0; index < run.pages; ++index) {
-    WarpStage<kHeadDim>& stage = shared.stages[index % kStages<kHeadDim>][warp];
+    // The shuffle changes nothing, but with one stage it keeps the compiler from holding all its addresses in
+    // registers.
+    WarpStage<kHeadDim>& stage =
+        shared.stages[index % kStages<kHeadDim>][kStages<kHeadDim> > 1 ? warp : __shfl_sync(kAllLanes, warp, index)];
     wait_for_copies<kStages<kHeadDim> - 1>();
     __syncwarp();
     Accumulator<kWarpTokens> scores[1] = {};
-    add_scores(scores, [&](int, int step) { return queries.steps[step]; }, stage.page.keys);
+    add_scores(scores, [&](int, int step) { return queries.at(step); }, stage.page.keys);
     scores[0].mask_after({cursor.tokens_left(warp) - 1, cursor.tokens_left(warp) - 1});
+    const int before_window = cursor.tokens_left(warp) - params.batch.window;
+    if (before_window > 0) scores[0].mask_before({before_window, before_window});
     add_values(output, softmax, scores, stage.page.values);
     __syncwarp();
 
@@ -273,7 +325,9 @@ Decode::Decode(int group, int head_dim)
 
 void Decode::launch(const Params& params, cudaStream_t stream) const {
   const SplitWorkspace workspace{reinterpret_cast<float4*>(outputs_.data()), log_sums_.data(), arrivals_.data()};
-  (params.cache.layout.head_dim == 64 ? launch_blocks<64> : launch_blocks<128>)(blocks_, params, workspace, stream);
+  const int head_dim = params.cache.layout.head_dim;
+  const auto start = head_dim == 64 ? launch_blocks<64> : (head_dim == 128 ? launch_blocks<128> : launch_blocks<256>);
+  start(blocks_, params, workspace, stream);
 }
 
 }  // namespace stoker::attention

@@ -55,6 +55,12 @@ struct Accumulator {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = column_of(i) > limits[half_of(i)] ? -INFINITY : values[i];
   }
+
+  __device__ __forceinline__ void mask_before(const int (&first_visible)[2]) {
+    const int limits[2] = {first_visible[0] - thread_column(), first_visible[1] - thread_column()};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = column_of(i) < limits[half_of(i)] ? -INFINITY : values[i];
+  }
 };
 
 // The left operand of one product of depth 16, as pairs of bf16.
@@ -109,8 +115,8 @@ class OnlineSoftmax {
   __device__ __forceinline__ float log_sum(int half) const { return offsets_[half] + __log2f(quad_sum(sums_[half])); }
 
  private:
-  static_assert(kHeadDim == 64 || kHeadDim == 128);
-  static constexpr float kScale = M_LOG2E * (kHeadDim == 64 ? 0.125 : 0.125 * M_SQRT1_2);
+  static_assert(kHeadDim == 64 || kHeadDim == 128 || kHeadDim == 256);
+  static constexpr float kScale = M_LOG2E * (kHeadDim == 128 ? M_SQRT2 / 16 : (kHeadDim == 64 ? 0.125 : 0.0625));
   // The offset only has to prevent overflow, so it may trail the largest score by this much. After a row's first
   // block it then seldom moves, and rescale() seldom has work.
   static constexpr float kSlack = 8;

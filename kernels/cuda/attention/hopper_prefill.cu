@@ -31,11 +31,12 @@ constexpr int kKeptParts = 2 * kTileSlots;
 constexpr int kMergeThreads = 512;
 constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-// Parts cost the kernel 3%, so it has a version without them.
-template <int kDim, bool kWithParts>
+// Parts cost the kernel 3%, so it has a version for each kind: WholeTile, TilePart or WindowedTile.
+template <int kDim, typename PartKind>
 struct Shape {
   static constexpr int kHeadDim = kDim;
-  static constexpr bool kSplit = kWithParts;
+  static constexpr bool kSplit = std::is_same_v<PartKind, TilePart>;
+  static constexpr bool kWindowed = std::is_same_v<PartKind, WindowedTile>;
   // With small heads the softmax takes longer than the products, and it takes a third warpgroup to hide it.
   static constexpr int kWarpgroups = kHeadDim == 64 ? 3 : 2;
   static constexpr int kBlockSlots = kHeadDim == 64 ? 4 : 2;
@@ -46,7 +47,7 @@ struct Shape {
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
   static constexpr int kRows = kWarpgroups * kWarpgroupRows;
   using Tiling = TileParts<kHeadDim, kRows>;
-  using Part = std::conditional_t<kSplit, TilePart, WholeTile>;
+  using Part = PartKind;
   using Block = Panels<kHeadDim, kBlockKeys>;
 };
 
@@ -127,6 +128,7 @@ __device__ __forceinline__ void copy_queries_and_keys(const Arguments& arguments
     } else {
       part = {tiling.find(index)};
     }
+    if constexpr (Shape::kWindowed) part.first_key = tiling.template first_key_in_window<kBlockKeys>(part.tile);
     shared.tile_ring.fill(item, query_bytes, [&](int slot, uint64_t* barrier) {
       shared.parts[item % kKeptParts] = part;
 #pragma unroll
@@ -218,6 +220,7 @@ class Compute {
     finish_product<kPending>(scores_);
     shared_.key_ring.release(block_item_);
     tiling_.mask(scores_, part_.tile, warp_ * kWarpRows, first_key);
+    if constexpr (Shape::kWindowed) tiling_.mask_window(scores_, part_.tile, warp_ * kWarpRows, first_key);
     softmax_.weigh(scores_);
   }
 
@@ -320,16 +323,16 @@ void launch_shape(const Params& params, const CUtensorMap& pages, unsigned* tile
 
 template <int kHeadDim>
 void launch_heads(const Params& params, const CUtensorMap& pages, unsigned* tiles_drawn, cudaStream_t stream) {
-  const auto start =
-      params.split.parts > 0 ? launch_shape<Shape<kHeadDim, true>> : launch_shape<Shape<kHeadDim, false>>;
+  auto start =
+      params.split.parts > 0 ? launch_shape<Shape<kHeadDim, TilePart>> : launch_shape<Shape<kHeadDim, WholeTile>>;
+  if (params.batch.window != kNoWindow) start = launch_shape<Shape<kHeadDim, WindowedTile>>;
   start(params, pages, tiles_drawn, stream);
 }
 
 template <typename Shape>
 void load_kernels() {
-  cudaFuncAttributes unused{};
-  cuda::check(cudaFuncGetAttributes(&unused, hopper_prefill_kernel<Shape>), "load a kernel");
-  cuda::check(cudaFuncGetAttributes(&unused, merge_kernel<Shape>), "load a kernel");
+  cuda::load_kernel(reinterpret_cast<const void*>(hopper_prefill_kernel<Shape>));
+  cuda::load_kernel(reinterpret_cast<const void*>(merge_kernel<Shape>));
 }
 
 }  // namespace
@@ -337,11 +340,11 @@ void load_kernels() {
 HopperPrefill::HopperPrefill(const PagedCache& cache)
     : pages_(map_pages(cache)), tiles_drawn_(cuda::to_device(std::vector<unsigned>(1))) {
   // No warm-up has a context long enough to load these, and a hand-over should not wait for that.
-  (cache.layout.head_dim == 64 ? load_kernels<Shape<64, true>> : load_kernels<Shape<128, true>>)();
+  (cache.layout.head_dim == 64 ? load_kernels<Shape<64, TilePart>> : load_kernels<Shape<128, TilePart>>)();
 }
 
 KeySplit HopperPrefill::split_keys(std::span<const PrefillSequence> sequences, const KvLayout& layout, int group) {
-  const int rows = layout.head_dim == 64 ? Shape<64, true>::kRows : Shape<128, true>::kRows;
+  const int rows = layout.head_dim == 64 ? Shape<64, TilePart>::kRows : Shape<128, TilePart>::kRows;
   return choose_key_split(sequences, {rows / group, layout.kv_heads, cuda::current_gpu().sm_count});
 }
 

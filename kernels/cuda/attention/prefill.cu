@@ -8,19 +8,23 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kSlabs = 2;  // of 16 rows, for each warp; with one, reading shared memory takes as long as multiplying
-constexpr int kTileRows = kWarps * kSlabs * kWarpRows;
+// Slabs of 16 rows for each warp. With one, reading shared memory takes as long as multiplying, but the registers hold
+// no more of the largest heads.
+template <int kHeadDim>
+constexpr int kWarpSlabs = kHeadDim == 256 ? 1 : 2;
+template <int kHeadDim>
+constexpr int kTileRows = kWarps * kWarpSlabs<kHeadDim> * kWarpRows;
 
 template <int kHeadDim>
 struct Shared {
-  WarpRows<kHeadDim> queries[kWarps][kSlabs];  // and at the end the output
+  WarpRows<kHeadDim> queries[kWarps][kWarpSlabs<kHeadDim>];  // and at the end the output
   SwizzledRows<kHeadDim, kPageTokens> keys;
   SwizzledRows<kHeadDim, kPageTokens> values;
 };
 
 template <int kHeadDim>
 __device__ __forceinline__ void start_copy_queries(WarpRows<kHeadDim>& to, const Params& params,
-                                                   const QueryTiling<kHeadDim, kTileRows>& tiling,
+                                                   const QueryTiling<kHeadDim, kTileRows<kHeadDim>>& tiling,
                                                    const QueryTile& tile, int first_row) {
   for (int index = lane_index(); index < kWarpRows * to.kRowChunks; index += kWarpThreads) {
     const int row = index / to.kRowChunks;
@@ -37,7 +41,8 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   auto& shared = *reinterpret_cast<Shared<kHeadDim>*>(memory);
   cuda::wait_for_earlier_kernels();
 
-  const QueryTiling<kHeadDim, kTileRows> tiling(params);
+  constexpr int kSlabs = kWarpSlabs<kHeadDim>;
+  const QueryTiling<kHeadDim, kTileRows<kHeadDim>> tiling(params);
   const QueryTile tile = tiling.find(blockIdx.x);
   if (tile.tokens == 0) return;
 
@@ -56,18 +61,22 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   for (int slab = 0; slab < kSlabs; ++slab) {
     start_copy_queries(shared.queries[warp][slab], params, tiling, tile, first_row(slab));
   }
-  start_copy_page(shared.keys, tile.kv_head, 0);
+  const int window_start = tiling.template first_key_in_window<kPageTokens>(tile);
+  start_copy_page(shared.keys, tile.kv_head, window_start);
 
   Accumulator<kHeadDim> output[kSlabs] = {};
   OnlineSoftmax<kHeadDim> softmax[kSlabs];
-  for (int first_key = 0; first_key < tile.end_position(); first_key += kPageTokens) {
+  for (int first_key = window_start; first_key < tile.end_position(); first_key += kPageTokens) {
     wait_for_copies<0>();
     __syncthreads();
     start_copy_page(shared.values, params.cache.layout.kv_heads + tile.kv_head, first_key);
     Accumulator<kPageTokens> scores[kSlabs] = {};
     add_scores(scores, query, shared.keys);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) tiling.mask(scores[slab], tile, first_row(slab), first_key);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      tiling.mask(scores[slab], tile, first_row(slab), first_key);
+      tiling.mask_window(scores[slab], tile, first_row(slab), first_key);
+    }
 
     wait_for_copies<0>();
     __syncthreads();
@@ -86,15 +95,17 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
 
 template <int kHeadDim>
 void launch(const Params& params, cudaStream_t stream) {
-  const cuda::LaunchShape shape{
-      .grid = max_query_tiles(params, kTileRows), .block = kThreads, .shared_bytes = sizeof(Shared<kHeadDim>)};
+  const cuda::LaunchShape shape{.grid = max_query_tiles(params, kTileRows<kHeadDim>),
+                                .block = kThreads,
+                                .shared_bytes = sizeof(Shared<kHeadDim>)};
   cuda::launch(prefill_kernel<kHeadDim>, shape, stream, params);
 }
 
 }  // namespace
 
 void portable_prefill(const Params& params, cudaStream_t stream) {
-  (params.cache.layout.head_dim == 64 ? launch<64> : launch<128>)(params, stream);
+  const int head_dim = params.cache.layout.head_dim;
+  (head_dim == 64 ? launch<64> : (head_dim == 128 ? launch<128> : launch<256>))(params, stream);
 }
 
 }  // namespace stoker::attention

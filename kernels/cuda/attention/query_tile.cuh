@@ -86,6 +86,21 @@ class QueryTiling {
     scores.mask_after({diagonal + token_of(first_row + thread_row(0)), diagonal + token_of(first_row + thread_row(1))});
   }
 
+  // The first key of the block of kKeys in which the window of the tile's first token begins.
+  template <int kKeys>
+  __device__ __forceinline__ int first_key_in_window(const QueryTile& tile) const {
+    return max(tile.first_position + 1 - params_.batch.window, 0) / kKeys * kKeys;
+  }
+
+  // Like mask(), for the keys before each row's window.
+  template <int kKeys>
+  __device__ __forceinline__ void mask_window(Accumulator<kKeys>& scores, const QueryTile& tile, int first_row,
+                                              int first_key) const {
+    const int edge = tile.first_position + 1 - params_.batch.window - first_key;
+    if (edge + tile.tokens <= 1) return;
+    scores.mask_before({edge + token_of(first_row + thread_row(0)), edge + token_of(first_row + thread_row(1))});
+  }
+
   // Writes a warp's rows from `first_row` on. They pass through `staging`, the warp's own, to make whole sectors.
   __device__ __forceinline__ void store(const Accumulator<kHeadDim>& output, const QueryTile& tile, int first_row,
                                         WarpRows<kHeadDim>& staging) const {

@@ -23,6 +23,14 @@ struct WholeTile {
   constexpr int end_key() const { return tile.end_position(); }
 };
 
+// The same in a batch with a window.
+struct WindowedTile {
+  QueryTile tile;
+  int first_key;
+
+  constexpr int end_key() const { return tile.end_position(); }
+};
+
 // Divides a batch into the parts that its KeySplit gives. Those of split tiles come first, and each has the slot of its
 // number. The whole warp calls every function.
 template <int kHeadDim, int kRows>

@@ -17,10 +17,23 @@ __device__ void begin_kernel() {
   wait_for_earlier_kernels();
 }
 
-__device__ void copy_row(const Bf16* from, int width, Bf16* to) {
-  for (int pack = threadIdx.x; pack < width / kPackElements; pack += kThreads) {
-    reinterpret_cast<uint4*>(to)[pack] = reinterpret_cast<const uint4*>(from)[pack];
+__device__ void copy_row(const Bf16* from, int width, float scale, Bf16* to) {
+  for (int column = threadIdx.x * kPackElements; column < width; column += kThreads * kPackElements) {
+    Pack pack = Pack::load(from + column);
+    for (float& value : pack.values) value *= scale;
+    pack.store(to + column);
   }
+}
+
+__device__ Pack gated(Pack gate, const Pack& up, Activation activation) {
+  if (activation == Activation::kSilu) {
+    for (int i = 0; i < kPackElements; ++i) gate[i] = swiglu(gate[i], up[i]);
+    return gate;
+  }
+  for (int i = 0; i < kPackElements; ++i) {
+    gate[i] = __fdividef(gate[i], 1 + __expf(-sigmoid_argument(Activation::kGeluTanh, gate[i]))) * up[i];
+  }
+  return gate;
 }
 
 // The angle is reduced in double, as sincosf() would need a stack to do it, and stacks make snapshots larger.
@@ -31,22 +44,27 @@ __device__ float2 rotation_by(float radians) {
   return rotation;
 }
 
-__global__ void embed_kernel(const Embedding job) {
+__global__ void embed_kernel(const __grid_constant__ Embedding job) {
   begin_kernel();
   const int64_t row = blockIdx.x;
   const int32_t token = job.tokens[row];
   const int64_t id = token >= 0 ? token : job.sampled[fed_token(token)];  // fed_token() is its own inverse
-  copy_row(job.table + id * job.width, job.width, job.output + row * job.width);
-  for (int i = threadIdx.x; i < job.frequency_count; i += kThreads) {
-    job.rotations[row * job.frequency_count + i] = rotation_by(job.positions[row] * job.frequencies[i]);
+  copy_row(job.table + id * job.width, job.width, job.scale, job.output + row * job.width);
+#pragma unroll
+  for (const RopeTable& rope : job.ropes) {
+    for (int i = threadIdx.x; rope.frequencies != nullptr && i < job.frequency_count; i += kThreads) {
+      const float2 rotation = rotation_by(job.positions[row] * rope.frequencies[i]);
+      rope.rotations[row * job.frequency_count + i] = {rope.scale * rotation.x, rope.scale * rotation.y};
+    }
   }
 }
 
 __global__ void gather_kernel(const Bf16* input, const int32_t* indices, int width, Bf16* output) {
   begin_kernel();
-  copy_row(input + int64_t{indices[blockIdx.x]} * width, width, output + int64_t{blockIdx.x} * width);
+  copy_row(input + int64_t{indices[blockIdx.x]} * width, width, 1, output + int64_t{blockIdx.x} * width);
 }
 
+template <bool kAdd>
 __global__ void rms_norm_kernel(const Bf16* input, int width, RmsNorm norm, Bf16* output) {
   const int first = threadIdx.x * kPackElements;
   constexpr int kStride = kThreads * kPackElements;
@@ -64,19 +82,21 @@ __global__ void rms_norm_kernel(const Bf16* input, int width, RmsNorm norm, Bf16
     Pack pack = Pack::load(input + column);
     const Pack weights = Pack::load(norm.weights + column);
     for (int i = 0; i < kPackElements; ++i) pack[i] *= scale * weights[i];
+    if constexpr (kAdd) {
+      const Pack before = Pack::load(output + column);
+      for (int i = 0; i < kPackElements; ++i) pack[i] += before[i];
+    }
     pack.store(output + column);
   }
 }
 
-__global__ void swiglu_kernel(const Bf16* gate_up, int width, Bf16* output) {
+__global__ void gate_kernel(const Bf16* gate_up, int width, Activation activation, Bf16* output) {
   begin_kernel();
   const int64_t row = blockIdx.x;
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kPackElements;
   if (column >= width) return;
-  Pack gate = Pack::load(gate_up + 2 * row * width + column);
-  const Pack up = Pack::load(gate_up + (2 * row + 1) * width + column);
-  for (int i = 0; i < kPackElements; ++i) gate[i] = swiglu(gate[i], up[i]);
-  gate.store(output + row * width + column);
+  const Bf16* gate = gate_up + 2 * row * width + column;
+  gated(Pack::load(gate), Pack::load(gate + width), activation).store(output + row * width + column);
 }
 
 // Eight numbers of a row, but for the norm's division by the root mean square, which only changes the row's scale.
@@ -84,8 +104,7 @@ __device__ Pack load_to_quantize(const Quantization& job, int column, float& squ
   const Bf16* row = job.input + int64_t{blockIdx.x} * job.width * (job.gated ? 2 : 1);
   Pack pack = Pack::load(row + column);
   if (job.gated) {
-    const Pack up = Pack::load(row + job.width + column);
-    for (int i = 0; i < kPackElements; ++i) pack[i] = swiglu(pack[i], up[i]);
+    pack = gated(pack, Pack::load(row + job.width + column), job.activation);
   } else if (job.norm.weights != nullptr) {
     const Pack weights = Pack::load(job.norm.weights + column);
     squares += pack.sum_of_squares();
@@ -201,11 +220,15 @@ void gather_rows(const Bf16* input, const int32_t* indices, int rows, int width,
 }
 
 void rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* output, cudaStream_t stream) {
-  launch(rms_norm_kernel, over_rows(rows), stream, input, width, norm, output);
+  launch(rms_norm_kernel<false>, over_rows(rows), stream, input, width, norm, output);
 }
 
-void apply_swiglu(const Bf16* gate_up, int rows, int width, Bf16* output, cudaStream_t stream) {
-  launch(swiglu_kernel, over_rows(rows, width / kPackElements), stream, gate_up, width, output);
+void add_rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* sums, cudaStream_t stream) {
+  launch(rms_norm_kernel<true>, over_rows(rows), stream, input, width, norm, sums);
+}
+
+void apply_gate(const Bf16* gate_up, int rows, int width, Activation activation, Bf16* output, cudaStream_t stream) {
+  launch(gate_kernel, over_rows(rows, width / kPackElements), stream, gate_up, width, activation, output);
 }
 
 void quantize(const Quantization& quantization, cudaStream_t stream) {

@@ -2,11 +2,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/common/bf16.h"
 #include "kernels/common/fp8.h"
 #include "kernels/common/kv_layout.h"
+#include "kernels/common/layer_kinds.h"
 
 // The small operations between GEMMs. Each call enqueues one kernel. Pointers are to device memory and aligned to 16
 // bytes, matrices are row-major, and widths are multiples of 8.
@@ -16,6 +18,13 @@ namespace stoker::cuda {
 // In place of a token id: the token that the sampler last wrote at index `sample`.
 constexpr int32_t fed_token(int32_t sample) { return -1 - sample; }
 
+// The rotations of a step's rows by one RoPE, which are computed once for all layers.
+struct RopeTable {
+  const float* frequencies = nullptr;  // [frequency_count], or null if there is no such RoPE
+  float scale = 1;
+  float2* rotations = nullptr;  // [rows][frequency_count]: cosine and sine, times the scale
+};
+
 struct Embedding {
   int rows = 0;
   const int32_t* tokens = nullptr;   // [rows]: ids, or fed_token()
@@ -24,9 +33,9 @@ struct Embedding {
   int width = 0;
   Bf16* output = nullptr;              // [rows][width]
   const int32_t* positions = nullptr;  // [rows]
-  const float* frequencies = nullptr;  // [frequency_count]
   int frequency_count = 0;
-  float2* rotations = nullptr;  // [rows][frequency_count]: cosine and sine, computed once for all layers
+  std::array<RopeTable, 2> ropes{};
+  float scale = 1;  // of the output
 };
 
 void embed(const Embedding& embedding, cudaStream_t stream);
@@ -41,8 +50,11 @@ struct RmsNorm {
 
 void rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* output, cudaStream_t stream);
 
-// silu(gate) * up, from rows [gate, up] of 2 * width values to rows of `width`.
-void apply_swiglu(const Bf16* gate_up, int rows, int width, Bf16* output, cudaStream_t stream);
+// The same, but the results are added to `sums`.
+void add_rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* sums, cudaStream_t stream);
+
+// activation(gate) * up, from rows [gate, up] of 2 * width values to rows of `width`.
+void apply_gate(const Bf16* gate_up, int rows, int width, Activation activation, Bf16* output, cudaStream_t stream);
 
 // Room for an Fp8Matrix.
 struct Fp8Rows {
@@ -56,8 +68,9 @@ struct Quantization {
   int rows = 0;
   int width = 0;       // of the output
   RmsNorm norm;        // skipped if it has no weights
-  bool gated = false;  // the input is what apply_swiglu() takes, and there is no norm
+  bool gated = false;  // the input is what apply_gate() takes, and there is no norm
   Fp8Rows output;
+  Activation activation = Activation::kSilu;  // if it is gated
 };
 
 void quantize(const Quantization& quantization, cudaStream_t stream);
@@ -83,7 +96,7 @@ inline constexpr int32_t kNoSlot = -1;
 // What happens to rows [Q, K, V]: add the bias, normalise and rotate each head of Q and K, store K and V in the cache.
 struct RopeStore {
   int heads = 0;
-  KvLayout layout;  // head_dim is 64 or 128
+  KvLayout layout;  // head_dim is 64, 128 or 256
   int layer = 0;
   Bf16* cache = nullptr;
   const int32_t* slots = nullptr;     // [rows], from kv_slot()

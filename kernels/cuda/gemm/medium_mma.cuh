@@ -14,6 +14,16 @@ namespace gmma = cute::SM90::GMMA;
 inline constexpr int kSlices = 4;  // of a step; an instruction multiplies one
 inline constexpr int kSliceBytes = kStepBytes / kSlices;
 
+// Describes to wgmma an operand at that address in shared memory, which is swizzled lines of one step.
+__device__ __forceinline__ uint64_t describe_lines(uint32_t address) {
+  constexpr int kOffsetUnit = 16;
+  cute::GmmaDescriptor layout;
+  layout.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
+  layout.bitfield.stride_byte_offset_ = 8 * kStepBytes / kOffsetUnit;
+  layout.reg32_[0] += address / kOffsetUnit;
+  return layout;
+}
+
 // A warp's 16 rows of the input, for one step.
 struct Fragments {
   uint4 slices[kSlices];
@@ -63,22 +73,13 @@ class Sums {
       std::tuple<gmma::MMA_64x32x16_F32BF16BF16_RS<kK, kK>, gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kK>,
                  gmma::MMA_64x96x16_F32BF16BF16_RS<kK, kK>, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kK>>>;
 
-  // Its offsets count 16 bytes.
-  static __device__ __forceinline__ uint64_t descriptor(uint32_t address) {
-    cute::GmmaDescriptor layout;
-    layout.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
-    layout.bitfield.stride_byte_offset_ = 8 * kStepBytes / 16;
-    layout.reg32_[0] += address / 16;
-    return layout;
-  }
-
   // More than four units take two instructions of about equal width, as a narrow one is slow.
   template <int kFirst>
   __device__ __forceinline__ void start_units(const uint4& input, uint32_t weights) {
     constexpr int kCount = kFirst == 0 && kUnits > 4 ? kUnits / 2 : kUnits - kFirst;
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       std::tuple_element_t<kCount - 1, Atoms>::fma(input.x, input.y, input.z, input.w,
-                                                   descriptor(weights + kFirst * kUnitBytes),
+                                                   describe_lines(weights + kFirst * kUnitBytes),
                                                    values_[kFirst * kUnitValues + kIndex]...);
     }(std::make_index_sequence<kCount * kUnitValues>());
     if constexpr (kFirst + kCount < kUnits) start_units<kFirst + kCount>(input, weights);

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "kernels/cuda/elementwise/elementwise.h"
+#include "kernels/cuda/elementwise/routing.h"
 
 namespace stoker::cuda {
 
@@ -16,7 +17,7 @@ enum class Finish : uint8_t {
   kStore,       // written as bf16
   kStoreFloat,  // written as float
   kAdd,         // added to the bf16 that is there
-  kSwiGlu,      // apply_swiglu(): the output has half the columns
+  kSwiGlu,      // apply_gate() with SiLU: the output has half the columns
   kRope,        // rope_and_store(): the output's K and V are left undefined
 };
 
@@ -27,12 +28,18 @@ struct ProjectionShape {
   int rows = 0;
   bool fp8 = false;  // both factors are quantised; the columns are a multiple of 16, and the output is bf16
   int sms = 0;       // those of the SmShare that it runs in, or 0 on the whole GPU
+  // A grouped shape has a matrix for each expert, and a row of output for each choice of its Routing.
+  int experts = 0;
+  int per_token = 1;
+
+  constexpr int output_rows() const { return rows * per_token; }
 
   bool operator==(const ProjectionShape&) const = default;
   // Shapes that differ only in their rows are neighbours.
   auto operator<=>(const ProjectionShape& other) const {
-    return std::tie(sms, fp8, columns, inner, finish, rows) <=>
-           std::tie(other.sms, other.fp8, other.columns, other.inner, other.finish, other.rows);
+    return std::tie(sms, fp8, columns, inner, finish, experts, per_token, rows) <=>
+           std::tie(other.sms, other.fp8, other.columns, other.inner, other.finish, other.experts, other.per_token,
+                    other.rows);
   }
 };
 
@@ -46,9 +53,17 @@ struct Projection {
   RopeStore rope;                 // for Finish::kRope
 
   // For a shape in FP8.
-  Fp8Matrix fp8_weights;  // in place of `weights`
-  bool gated = false;     // as in Quantization
-  Fp8Matrix fp8_input;    // the Projector sets it, to where it has quantised the input
+  Fp8Matrix fp8_weights;                      // in place of `weights`
+  bool gated = false;                         // as in Quantization
+  Fp8Matrix fp8_input;                        // the Projector sets it, to where it has quantised the input
+  Activation activation = Activation::kSilu;  // if it is gated
+
+  // For a grouped shape, whose finish is kStore or kSwiGlu.
+  Routing routing;
+  bool input_by_choice = false;  // the input has a row for each choice, and not one for all choices of a token
+
+  constexpr int input_rows() const { return input_by_choice ? shape.output_rows() : shape.rows; }
+  constexpr int input_row_of(int choice) const { return input_by_choice ? choice : choice / shape.per_token; }
 };
 
 // In elements. Rows are padded so that they stay aligned, whatever the number of columns.
@@ -89,6 +104,14 @@ struct MediumVariant {
   bool operator==(const MediumVariant&) const = default;
 };
 
+// Our own kernel for grouped shapes.
+struct GroupedVariant {
+  int rows = 0;     // of one expert, in each block
+  int columns = 0;  // in each block
+
+  bool operator==(const GroupedVariant&) const = default;
+};
+
 // A cuBLASLt algorithm, by the values of its cublasLtMatmulAlgoConfigAttributes_t.
 struct LtAlgorithm {
   int id = 0;
@@ -105,6 +128,6 @@ struct LtAlgorithm {
 };
 
 // One way to compute a projection.
-using Method = std::variant<SkinnyVariant, LtAlgorithm, MediumVariant>;
+using Method = std::variant<SkinnyVariant, LtAlgorithm, MediumVariant, GroupedVariant>;
 
 }  // namespace stoker::cuda

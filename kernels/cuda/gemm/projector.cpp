@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "kernels/cuda/gemm/grouped_gemm.h"
 #include "kernels/cuda/gemm/medium_gemm.h"
 #include "kernels/cuda/gemm/skinny_gemm.h"
 
@@ -26,6 +27,10 @@ void run_fused(void (*gemm)(const Projection&, Variant, cudaStream_t), const Pro
 }  // namespace
 
 std::vector<Method> Projector::candidates(const ProjectionShape& shape) const {
+  if (shape.experts > 0) {
+    const std::vector<GroupedVariant> grouped = grouped_variants();
+    return {grouped.begin(), grouped.end()};
+  }
   const std::vector<SkinnyVariant> variants = skinny_variants(shape);
   std::vector<Method> methods(variants.begin(), variants.end());
   for (const MediumVariant variant : medium_variants(shape)) methods.emplace_back(variant);
@@ -35,7 +40,15 @@ std::vector<Method> Projector::candidates(const ProjectionShape& shape) const {
   return methods;
 }
 
+std::vector<LtFamily> Projector::families(const ProjectionShape& shape) const {
+  return shape.experts > 0 ? std::vector<LtFamily>() : library_.families(gemm_of(shape));
+}
+
 bool Projector::supports(const ProjectionShape& shape, const Method& method) const {
+  if (const auto* variant = std::get_if<GroupedVariant>(&method)) {
+    return shape.experts > 0 && std::ranges::count(grouped_variants(), *variant) > 0;
+  }
+  if (shape.experts > 0) return false;
   if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
     return std::ranges::count(skinny_variants(shape), *variant) > 0;
   }
@@ -49,8 +62,10 @@ void Projector::run(const Projection& projection, const Method& method, cudaStre
               stream);
   } else if (const auto* medium = std::get_if<MediumVariant>(&method)) {
     run_fused(medium_gemm, quantized(projection, stream), *medium, stream);
+  } else if (const auto* grouped = std::get_if<GroupedVariant>(&method)) {
+    grouped_gemm(normed(quantized(projection, stream), stream), *grouped, stream);
   } else {
-    run_library(quantized(projection, stream), std::get<LtAlgorithm>(method), stream);
+    run_library(normed(quantized(projection, stream), stream), std::get<LtAlgorithm>(method), stream);
   }
 }
 
@@ -60,13 +75,15 @@ Projection Projector::bare_product(const Projection& projection) const {
           .weights = projection.weights,
           .output = projection.shape.finish == Finish::kSwiGlu ? scratch_.gate_up : projection.output,
           .fp8_weights = projection.fp8_weights,
-          .fp8_input = projection.fp8_input};
+          .fp8_input = projection.fp8_input,
+          .routing = projection.routing,
+          .input_by_choice = projection.input_by_choice};
 }
 
 Projection Projector::quantized(const Projection& projection, cudaStream_t stream) const {
   if (!projection.shape.fp8) return projection;
-  quantize({projection.input, projection.shape.rows, projection.shape.inner, projection.norm, projection.gated,
-            scratch_.quantized},
+  quantize({projection.input, projection.input_rows(), projection.shape.inner, projection.norm, projection.gated,
+            scratch_.quantized, projection.activation},
            stream);
   Projection rest = projection;
   rest.norm = {};
@@ -74,13 +91,18 @@ Projection Projector::quantized(const Projection& projection, cudaStream_t strea
   return rest;
 }
 
+Projection Projector::normed(const Projection& projection, cudaStream_t stream) const {
+  if (projection.norm.weights == nullptr) return projection;
+  rms_norm(projection.input, projection.input_rows(), projection.shape.inner, projection.norm, scratch_.normed, stream);
+  Projection rest = projection;
+  rest.norm = {};
+  rest.input = scratch_.normed;
+  return rest;
+}
+
 void Projector::run_library(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const {
-  const auto [columns, inner, finish, rows, fp8, sms] = projection.shape;
+  const auto [columns, inner, finish, rows, fp8, sms, experts, per_token] = projection.shape;
   Projection product = bare_product(projection);
-  if (projection.norm.weights != nullptr) {
-    rms_norm(projection.input, rows, inner, projection.norm, scratch_.normed, stream);
-    product.input = scratch_.normed;
-  }
   // The library's FP8 kernels are held to alignments that its check is not known to test.
   if (fp8) product.shape.rows = std::min<int>(round_up(rows, 16), row_bucket(rows));
   if (!library_.supports(product.shape, algorithm)) product.shape.rows = row_bucket(rows);
@@ -94,7 +116,7 @@ void Projector::run_library(const Projection& projection, const LtAlgorithm& alg
                   projection.fp8_weights.scales, adds_afterwards ? output : nullptr},
                  stream);
   }
-  if (finish == Finish::kSwiGlu) apply_swiglu(scratch_.gate_up, rows, columns / 2, output, stream);
+  if (finish == Finish::kSwiGlu) apply_gate(scratch_.gate_up, rows, columns / 2, Activation::kSilu, output, stream);
   if (finish == Finish::kRope) rope_and_store(output, rows, projection.rope, stream);
 }
 

@@ -23,7 +23,7 @@ class Projector {
   // The methods worth timing.
   std::vector<Method> candidates(const ProjectionShape& shape) const;
 
-  std::vector<LtFamily> families(const ProjectionShape& shape) const { return library_.families(gemm_of(shape)); }
+  std::vector<LtFamily> families(const ProjectionShape& shape) const;
 
   bool supports(const ProjectionShape& shape, const Method& method) const;
 
@@ -37,6 +37,8 @@ class Projector {
   Projection quantized(const Projection& projection, cudaStream_t stream) const;
 
  private:
+  // Enqueues the norm, if there is one. Returns what is left to do.
+  Projection normed(const Projection& projection, cudaStream_t stream) const;
   void run_library(const Projection& projection, const LtAlgorithm& algorithm, cudaStream_t stream) const;
 
   Scratch scratch_;

@@ -33,6 +33,16 @@ std::string driver_version() {
 
 }  // namespace
 
+void route_at_random(const Projection& projection, cudaStream_t stream) {
+  if (projection.shape.experts == 0) return;
+  const Routing& routing = projection.routing;
+  // Two random bf16 make a random float.
+  fill_random(reinterpret_cast<Bf16*>(routing.logits), size_t{2} * projection.shape.rows * routing.logits_stride, 1,
+              stream);
+  reset(routing, stream);
+  route(routing, projection.shape.rows, stream);
+}
+
 TuningKey current_tuning_key() {
   const SmShare* share = SmShare::current();
   const size_t library = LtGemm::library_version();
@@ -76,7 +86,8 @@ std::optional<double> Tuner::time_if_right_us(std::span<const Projection> sample
 std::span<const Projection> Tuner::prepare(std::span<const Projection> samples) {
   const Projection& first = samples.front();
   const size_t width = static_cast<size_t>(first.shape.inner) * (first.gated ? 2 : 1);
-  fill_random(const_cast<Bf16*>(first.input), first.shape.rows * width, 1, stream_);
+  fill_random(const_cast<Bf16*>(first.input), first.input_rows() * width, 1, stream_);
+  route_at_random(first, stream_);
   last_refusal_.clear();
   return samples.first(std::min<size_t>(std::clamp(kRowsInChain / first.shape.rows, 1, kMaxChain), samples.size()));
 }
@@ -100,8 +111,8 @@ std::optional<double> Tuner::time_if_better(std::span<const Projection> chain, c
 bool Tuner::is_right(const Projection& sample, const Method& method) {
   const Projection product = projector_.bare_product(sample);
   const size_t halves = product.shape.finish == Finish::kStoreFloat ? 2 : 1;
-  fill_random(static_cast<Bf16*>(product.output), halves * product.shape.rows * output_stride(product.shape), 1,
-              stream_);
+  fill_random(static_cast<Bf16*>(product.output), halves * product.shape.output_rows() * output_stride(product.shape),
+              1, stream_);
   check(cudaMemsetAsync(wrong_.data(), 0, wrong_.bytes(), stream_), "clear GPU memory");
   projector_.run(product, method, stream_);
   spot_check(projector_.quantized(product, stream_), wrong_.data(), stream_);

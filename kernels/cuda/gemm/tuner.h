@@ -11,6 +11,9 @@
 
 namespace stoker::cuda {
 
+// For a grouped shape, enqueues a routing of its rows by random logits, so that it can run outside a step.
+void route_at_random(const Projection& projection, cudaStream_t stream);
+
 // That of the current GPU and this build.
 TuningKey current_tuning_key();
 

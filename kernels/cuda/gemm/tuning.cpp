@@ -18,6 +18,8 @@ constexpr int kFormat = 1;
 constexpr std::string_view kSkinnyStages = "skinny_stages";
 constexpr std::string_view kMediumColumns = "medium_columns";
 constexpr std::string_view kMediumSplits = "splits";
+constexpr std::string_view kGroupedRows = "grouped_rows";
+constexpr std::string_view kGroupedColumns = "columns";
 constexpr std::array<std::string_view, 5> kFinishNames{"store", "float", "add", "swiglu", "rope"};
 
 constexpr std::array<std::pair<std::string_view, std::string TuningKey::*>, 4> kKeyFields{{
@@ -77,11 +79,15 @@ std::optional<ProjectionShape> shape_named(std::string_view name) {
   const std::vector<std::string_view> sizes = split(words[0], 'x');
   const auto* finish = std::ranges::find(kFinishNames, words[1]);
   if (sizes.size() != 2 || finish == kFinishNames.end()) return std::nullopt;
-  const ProjectionShape shape{.columns = parse_count(sizes[0]),
-                              .inner = parse_count(sizes[1]),
-                              .finish = static_cast<Finish>(finish - kFinishNames.begin()),
-                              .fp8 = words.size() > 2 && words[2] == "fp8",
-                              .sms = words.back() == "SMs" ? parse_count(words[words.size() - 2]) : 0};
+  ProjectionShape shape{.columns = parse_count(sizes[0]),
+                        .inner = parse_count(sizes[1]),
+                        .finish = static_cast<Finish>(finish - kFinishNames.begin()),
+                        .fp8 = words.size() > 2 && words[2] == "fp8",
+                        .sms = words.back() == "SMs" ? parse_count(words[words.size() - 2]) : 0};
+  if (const auto of = std::ranges::find(words, "of"); of != words.end() && of + 1 != words.end()) {
+    shape.per_token = parse_count(*(of - 1));
+    shape.experts = parse_count(*(of + 1));
+  }
   return shape.columns > 0 && shape.inner > 0 && shape_name(shape) == name ? std::optional(shape) : std::nullopt;
 }
 
@@ -91,8 +97,13 @@ Method parse_method(const toml::table& settings) {
     const toml::node* splits = settings.get(kMediumSplits);
     return MediumVariant{number_at(*columns), splits != nullptr ? number_at(*splits) : 1};
   }
+  if (const toml::node* rows = settings.get(kGroupedRows)) {
+    const toml::node* columns = settings.get(kGroupedColumns);
+    if (columns == nullptr) reject(settings, "expected columns");
+    return GroupedVariant{number_at(*rows), number_at(*columns)};
+  }
   if (!settings.contains(kAlgorithmFields.front().first))
-    reject(settings, "expected skinny_stages, medium_columns or cublaslt");
+    reject(settings, "expected skinny_stages, medium_columns, grouped_rows or cublaslt");
   LtAlgorithm algorithm;
   for (const auto& [name, field] : kAlgorithmFields) {
     if (const toml::node* value = settings.get(name)) algorithm.*field = number_at(*value);
@@ -111,8 +122,10 @@ toml::table parse_toml(std::string_view text) {
 }  // namespace
 
 std::string shape_name(const ProjectionShape& shape) {
-  return formatted("{}x{} {}{}{}", shape.columns, shape.inner, kFinishNames.at(static_cast<size_t>(shape.finish)),
-                   shape.fp8 ? " fp8" : "", shape.sms == 0 ? "" : formatted(" on {} SMs", shape.sms));
+  return formatted("{}x{} {}{}{}{}", shape.columns, shape.inner, kFinishNames.at(static_cast<size_t>(shape.finish)),
+                   shape.fp8 ? " fp8" : "",
+                   shape.experts == 0 ? "" : formatted(" by {} of {} experts", shape.per_token, shape.experts),
+                   shape.sms == 0 ? "" : formatted(" on {} SMs", shape.sms));
 }
 
 std::string format_method(const Method& method) {
@@ -121,6 +134,9 @@ std::string format_method(const Method& method) {
   }
   if (const auto* variant = std::get_if<MediumVariant>(&method)) {
     return formatted("{} = {}, {} = {}", kMediumColumns, variant->columns, kMediumSplits, variant->splits);
+  }
+  if (const auto* variant = std::get_if<GroupedVariant>(&method)) {
+    return formatted("{} = {}, {} = {}", kGroupedRows, variant->rows, kGroupedColumns, variant->columns);
   }
   std::vector<std::string> settings;
   for (const auto& [name, field] : kAlgorithmFields) {

@@ -34,7 +34,7 @@ Tuning parse_tuning(std::string_view text, const TuningKey& key);
 // Like parse_tuning(), but logs the reason and returns a tuning without methods. Empty text needs no reason.
 Tuning usable_tuning(std::string_view text, const TuningKey& key);
 
-// "4096x14336 add" or "4096x14336 add fp8 on 32 SMs", without the rows.
+// "4096x14336 add", "4096x14336 add fp8 on 32 SMs" or "2048x768 store by 8 of 128 experts", without the rows.
 std::string shape_name(const ProjectionShape& shape);
 
 // "skinny_stages = 4"

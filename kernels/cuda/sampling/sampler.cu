@@ -24,13 +24,6 @@ constexpr int kSliceLogits = kSliceThreads * kThreadLogits;
 // The noise lies between -2.82 and 16.64, so a token that is this far behind the likeliest cannot win.
 constexpr float kNoiseRange = 19.5F;
 
-// Keys are ordered as their floats are.
-__device__ uint32_t to_key(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);  // makes -0 equal to 0
-  return bits >> 31 ? ~bits : bits | 1U << 31;
-}
-__device__ float from_key(uint32_t key) { return __uint_as_float(key >> 31 ? key & ~(1U << 31) : ~key); }
-
 // Ranks are ordered by score, and then by the lower token. All are above 0.
 using Rank = unsigned long long;
 __device__ Rank rank_of(float score, int32_t token) {
@@ -68,11 +61,13 @@ class Batch {
     }
   }
 
-  // Makes the logits minus infinity that the mask does not allow.
+  // Makes the logits minus infinity that the mask does not allow. For a block of kRowThreads.
   __device__ void apply(const uint32_t* mask) {
+    // A thread's tokens are a whole number of words apart.
+    const uint32_t first = token(0);
 #pragma unroll
     for (int i = 0; i < kThreadLogits; i += 4) {
-      const uint32_t bits = token(i) < vocab_ ? mask[token(i) / 32] >> token(i) % 32 : 0;
+      const uint32_t bits = token(i) < vocab_ ? mask[first / 32 + i * kRowThreads / 32] >> first % 32 : 0;
 #pragma unroll
       for (int j = 0; j < 4; ++j) logits_[i + j] = bits >> j & 1 ? logits_[i + j] : -INFINITY;
     }
@@ -270,6 +265,15 @@ __global__ void __launch_bounds__(kRowThreads) choose_kernel(const SamplingBatch
   const bool finite = !isnan(whole.exp_sum);
   const bool filtered = params.temperature != 0 && (params.top_k > 0 || params.top_p < 1 || params.min_p > 0);
 
+  // While a token is chosen, the registers have no room for these. A spill would need a stack, which snapshots hold.
+  __shared__ float largest;
+  __shared__ float log_sum;
+  if (threadIdx.x == 0) {
+    largest = whole.largest;
+    log_sum = logf(whole.exp_sum);
+  }
+  __syncthreads();
+
   int32_t winner = finite ? whole.winner : 0;
   const uint32_t* mask = request.mask == SampleRequest::kNone ? nullptr : job.masks + request.mask * mask_words(vocab);
   if (finite && request.given != SampleRequest::kNone) {
@@ -280,9 +284,7 @@ __global__ void __launch_bounds__(kRowThreads) choose_kernel(const SamplingBatch
   const int top_count = finite ? min(params.top_logprobs, vocab) : 0;
   const int32_t likely = top_count > 0 ? Row(logits, vocab).likeliest(top_count) : 0;
 
-  const auto with_logprob = [&](int32_t token) {
-    return TokenLogprob{token, logits[token] - whole.largest - logf(whole.exp_sum)};
-  };
+  const auto with_logprob = [&](int32_t token) { return TokenLogprob{token, logits[token] - largest - log_sum}; };
   Sample& sample = job.samples[blockIdx.x];
   if (threadIdx.x < kMaxTopLogprobs) {
     sample.top[threadIdx.x] = threadIdx.x < top_count ? with_logprob(likely) : TokenLogprob{};

@@ -99,6 +99,13 @@ __device__ inline void rotate(float& first, float& second, float2 rotation) {
   first = turned;
 }
 
+// Keys are ordered as their floats are.
+__device__ inline uint32_t to_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // makes -0 equal to 0
+  return bits >> 31 ? ~bits : bits | 1U << 31;
+}
+__device__ inline float from_key(uint32_t key) { return __uint_as_float(key >> 31 ? key & ~(1U << 31) : ~key); }
+
 struct Sum {
   template <typename T>
   __device__ T operator()(T left, T right) const {

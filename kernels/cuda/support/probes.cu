@@ -41,13 +41,14 @@ __global__ void spot_check_kernel(const Projection job, bool* wrong) {
   wait_for_earlier_kernels();
   const ProjectionShape& shape = job.shape;
   const uint64_t spot = mix_bits(blockIdx.x);
-  const int64_t row = shape.rows - 1 - static_cast<uint32_t>(spot) % shape.rows;
+  const int64_t row = shape.output_rows() - 1 - static_cast<uint32_t>(spot) % shape.output_rows();
   const int64_t column = shape.columns - 1 - static_cast<uint32_t>(spot >> 32) % shape.columns;
+  const int64_t expert = shape.experts > 0 ? job.routing.choices[row].expert : 0;
   float sum = 0;
   float squares = 0;
   for (int k = threadIdx.x * kPackElements; k < shape.inner; k += kWarpSize * kPackElements) {
-    Pack products = load_factor(job.input, job.fp8_input, row, shape.inner, k);
-    const Pack weights = load_factor(job.weights, job.fp8_weights, column, shape.inner, k);
+    Pack products = load_factor(job.input, job.fp8_input, job.input_row_of(row), shape.inner, k);
+    const Pack weights = load_factor(job.weights, job.fp8_weights, expert * shape.columns + column, shape.inner, k);
     for (int i = 0; i < kPackElements; ++i) sum += products[i] *= weights[i];
     squares += products.sum_of_squares();
   }
@@ -64,6 +65,8 @@ __global__ void spot_check_kernel(const Projection job, bool* wrong) {
 LaunchShape whole_gpu() { return {.grid = dim3(8 * current_gpu().sm_count), .block = dim3(kThreads)}; }
 
 }  // namespace
+
+int loaded_generation() { return load_kernel(reinterpret_cast<const void*>(fill_kernel)).ptxVersion; }
 
 void fill_random(Bf16* values, size_t count, float deviation, cudaStream_t stream) {
   launch(fill_kernel, whole_gpu(), stream, values, count, deviation);

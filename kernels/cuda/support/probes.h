@@ -10,6 +10,9 @@
 
 namespace stoker::cuda {
 
+// The compute capability that the portable kernels were compiled for, in the version that the current GPU runs.
+int loaded_generation();
+
 // Uniform values with mean 0, which depend only on their index. Zeros would run faster than real data, and hide errors.
 void fill_random(Bf16* values, size_t count, float deviation, cudaStream_t stream);
 

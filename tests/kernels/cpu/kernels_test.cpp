@@ -120,12 +120,28 @@ TEST_P(CpuKernels, RmsNormMatchesTheReferenceWhereEpsilonMattersAndWhereItDoesNo
   }
 }
 
-TEST_P(CpuKernels, SwigluMatchesTheReferenceAlsoWhereTheExponentialOverflows) {
+TEST_P(CpuKernels, GatesMatchTheReferenceAlsoWhereTheExponentialOverflows) {
   for (const float deviation : {1.0F, 10.0F, 1e4F}) {
     const std::vector<float> gate_up = floats(11 * 2 * 75, deviation);
     std::vector<float> output(gate_up.size() / 2);
-    kernels_.swiglu(gate_up.data(), 11, 75, output.data());
-    expect_near(output, reference::swiglu(gate_up, 75), 2e-6);
+    for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+      kernels_.apply_gate(gate_up.data(), 11, 75, activation, output.data());
+      expect_near(output, reference::apply_gate(gate_up, 75, activation), 2e-6);
+    }
+  }
+}
+
+TEST_P(CpuKernels, ChoosesTheReferencesExpertsAlsoAmongTies) {
+  for (int count = 1; count <= 12; ++count) {
+    std::vector<float> logits = floats(12, 2);
+    for (float& logit : logits) logit = std::round(logit);
+    const bool normalized = count % 2 == 0;
+    std::vector<ExpertShare> chosen(count);
+    choose_experts(logits, normalized, chosen);
+    for (int i = 0; const auto [expert, share] : reference::choose_experts(logits, count, normalized)) {
+      EXPECT_EQ(chosen[i].expert, expert);
+      EXPECT_NEAR(chosen[i++].share, share, 1e-6);
+    }
   }
 }
 
@@ -153,7 +169,7 @@ TEST_P(CpuKernels, RopeAndStoreMatchesTheReferenceAndWritesNoOtherSlot) {
   const std::vector<TokenPlace> places = places_from(kPosition, kRows, pages);
   const std::vector<float> frequencies = floats(kLayout.head_dim / 2);
   std::vector<float> angles(kRows * kLayout.head_dim);
-  kernels_.rope_angles(places, frequencies, angles.data());
+  kernels_.rope_angles(places, frequencies, 1, angles.data());
 
   for (const bool extras : {false, true}) {
     const std::vector<Bf16> bias = bf16s(extras ? kWidth : 0);
@@ -184,12 +200,14 @@ TEST_P(CpuKernels, AttentionMatchesTheReferenceAndIgnoresSlotsPastTheEnd) {
     reference::rope_and_store(floats((position + kRows) * 2 * layout.kv_heads * head_dim), 0, {0, frequencies}, cache,
                               kv);
 
-    for (const float deviation : {2.0F, 50.0F}) {
+    for (const auto& [deviation, window] : {std::pair{2.0F, kNoWindow}, {50.0F, kNoWindow}, {2.0F, 1}, {2.0F, 64}}) {
       const std::vector<float> qkv = floats(kRows * width, deviation);
       std::vector<float> output(kRows * heads * head_dim, NAN);
-      kernels_.attention(qkv.data(), places_from(position, kRows, pages), {kv.data(), layout, 1, heads}, output.data());
+      kernels_.attention(qkv.data(), places_from(position, kRows, pages),
+                         {.kv = kv.data(), .layout = layout, .layer = 1, .heads = heads, .window = window},
+                         output.data());
       const std::vector<float> queries = left_columns(qkv, width, heads * head_dim);
-      expect_near(output, reference::attention(queries, heads, position, cache, kv), 2e-6 * deviation);
+      expect_near(output, reference::attention(queries, heads, position, cache, kv, window), 2e-6 * deviation);
     }
   }
 }

@@ -3,56 +3,27 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/cpu/quantize.h"
 #include "kernels/cuda/gemm/medium_gemm.h"
 #include "kernels/cuda/gemm/projector.h"
 #include "kernels/cuda/gemm/skinny_gemm.h"
 #include "kernels/cuda/gemm/tuner.h"
 #include "kernels/cuda/support/probes.h"
 #include "kernels/reference/layers.h"
-#include "tests/kernels/gpu_support.h"
+#include "tests/kernels/cuda/tensors.h"
 
 namespace stoker::cuda {
 namespace {
 
 using reference::to_floats;
+using testing::Fp8Buffer;
 using testing::kBf16Nan;
-using testing::random_bf16;
 using testing::relative_error;
+using testing::Tensor;
 
 constexpr float kEpsilon = 1e-2F;    // large enough to matter
 constexpr double kBf16Error = 6e-3;  // a rounding to bf16 gives 1.7e-3, and the longest chain has three
 // A few activations may round to another FP8 value than the reference's. Not rounding them at all would give 2.6e-2.
 constexpr double kFp8Error = 1.3e-2;
-
-// Seeded values on both sides.
-struct Tensor {
-  Tensor(size_t count, uint64_t seed, float deviation = 1)
-      : host(random_bf16(count, seed, deviation)), device(to_device(host)) {}
-
-  std::vector<Bf16> host;
-  DeviceBuffer<Bf16> device;
-};
-
-// Room for rows in FP8.
-struct Fp8Buffer {
-  Fp8Buffer(size_t rows, size_t width) : values(rows * width), scales(rows) {}
-
-  Fp8Matrix fill(std::span<const Bf16> numbers) {
-    const size_t width = numbers.size() / scales.size();
-    std::vector<Fp8> host_values(numbers.size());
-    std::vector<float> host_scales(scales.size());
-    for (size_t row = 0; row < scales.size(); ++row) {
-      host_scales[row] = cpu::quantize_row(numbers.subspan(row * width, width), &host_values[row * width]);
-    }
-    values = to_device(host_values);
-    scales = to_device(host_scales);
-    return {values.data(), scales.data()};
-  }
-
-  DeviceBuffer<Fp8> values;
-  DeviceBuffer<float> scales;
-};
 
 // A projection of seeded values, and its products by the reference.
 struct Problem {
@@ -80,7 +51,7 @@ struct Problem {
       projection.weights = nullptr;
     }
     std::vector<float> values = to_floats(std::span(input.host).first(shape.rows * input.host.size() / room));
-    if (gated) values = reference::swiglu(values, shape.inner);
+    if (gated) values = reference::apply_gate(values, shape.inner);
     if (normed) values = reference::rms_norm(values, norm.host, kEpsilon);
     products = (shape.fp8 ? reference::fp8_matmul : reference::matmul)(values, weights.host, shape.inner);
   }
@@ -189,7 +160,7 @@ TEST_P(ProjectionTest, InputsAsWideAsALoneRowMayBeAndWider) {
 
 TEST_P(ProjectionTest, SwiGlu) {
   const Problem problem({2 * 1240, 576, Finish::kSwiGlu, rows()}, true);
-  problem.expect(reference::swiglu(problem.products, 1240), kBf16Error);
+  problem.expect(reference::apply_gate(problem.products, 1240), kBf16Error);
 }
 
 // The rotations that embed() gives for consecutive positions.
@@ -204,9 +175,8 @@ DeviceBuffer<float2> rotations_from(int position, int rows, const std::vector<fl
   embed({.rows = rows,
          .tokens = tokens.data(),
          .positions = device_positions.data(),
-         .frequencies = device_frequencies.data(),
          .frequency_count = static_cast<int>(frequencies.size()),
-         .rotations = rotations.data()},
+         .ropes = {{{device_frequencies.data(), 1, rotations.data()}}}},
         stream);
   stream.wait();
   return rotations;
@@ -268,6 +238,7 @@ void check_rope(int rows, int head_dim, bool with_bias, bool with_norms, bool fp
 }
 
 TEST_P(ProjectionTest, RopeOfLlama) { check_rope(rows(), 128, false, false); }
+TEST_P(ProjectionTest, RopeOfLargeHeads) { check_rope(rows(), 256, false, false); }
 TEST_P(ProjectionTest, RopeWithBias) { check_rope(rows(), 64, true, false); }
 TEST_P(ProjectionTest, RopeWithHeadNorms) { check_rope(rows(), 128, false, true); }
 
@@ -311,7 +282,7 @@ TEST_P(Fp8Test, AddsAfterSwiGluOverMoreStepsThanStages) {
 
 TEST_P(Fp8Test, SwiGluAfterANorm) {
   const Problem problem({2 * 1200, 4112, Finish::kSwiGlu, rows(), true}, true);
-  problem.expect(reference::swiglu(problem.products, 1200), 2 * kFp8Error);
+  problem.expect(reference::apply_gate(problem.products, 1200), 2 * kFp8Error);
 }
 
 TEST_P(Fp8Test, AddsInputsAsWideAsALoneRowMayBeAndWider) {
@@ -372,7 +343,7 @@ TEST_P(MediumTest, AddsOverFewerStepsThanStages) {
 
 TEST_P(MediumTest, SwiGluAfterANorm) {
   const Problem problem({kColumns, 17 * 64, Finish::kSwiGlu, rows()}, true);
-  problem.expect(reference::swiglu(problem.products, kColumns / 2), kBf16Error, variants());
+  problem.expect(reference::apply_gate(problem.products, kColumns / 2), kBf16Error, variants());
 }
 
 TEST_P(MediumTest, AddsInFp8) {

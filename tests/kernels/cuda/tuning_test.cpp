@@ -16,6 +16,7 @@ Tuning example() {
                       {{6144, 4096, Finish::kRope, 1, true}, SkinnyVariant{2}},
                       {{6144, 4096, Finish::kRope, 1, false, 32}, SkinnyVariant{3}},
                       {{6144, 4096, Finish::kRope, 2, true, 32}, SkinnyVariant{4}},
+                      {{1536, 2048, Finish::kSwiGlu, 4, true, 32, 128, 8}, GroupedVariant{16, 64}},
                       {{128256, 4096, Finish::kStoreFloat, 32}, LtAlgorithm{}}}};
 }
 
@@ -65,7 +66,7 @@ TEST(TuningFile, NamesTheLineOfAMistake) {
   EXPECT_EQ(complaint(head + "[projections.\"8x8 add fp4\"]"), "line 7: \"8x8 add fp4\" is not a shape");
   EXPECT_EQ(complaint(head + "[projections.\"8x8 add\"]\nall = {}"), "line 8: \"all\" is not a number of rows");
   EXPECT_EQ(complaint(head + "[projections.\"8x8 add\"]\n1 = {}"),
-            "line 8: expected skinny_stages, medium_columns or cublaslt");
+            "line 8: expected skinny_stages, medium_columns, grouped_rows or cublaslt");
   EXPECT_EQ(complaint(head + "[projections.\"8x8 add\"]\n1 = { cublaslt = \"x\" }"), "line 8: expected a whole number");
   EXPECT_TRUE(complaint(head + "[projections").starts_with("line 7: "));
 }

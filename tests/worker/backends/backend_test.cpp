@@ -59,7 +59,10 @@ class CpuBackend : public testing::Test {
                                    .norm_epsilon = 1e-5F,
                                    .qkv_bias = true,
                                    .qk_norm = true,
-                                   .rope_frequencies = {1, 0.1F, 0.01F}};
+                                   .ropes = {{{1, 0.1F, 0.01F}}},
+                                   .window = 70,
+                                   .sliding_layers = {0},
+                                   .experts = {.count = 5, .per_token = 2, .intermediate = 9, .layers = {0}}};
   std::vector<Bf16> weights_;
   std::vector<int32_t> prompt_;
   std::vector<std::byte> kv_;

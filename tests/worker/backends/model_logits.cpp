@@ -75,7 +75,7 @@ class LoadedModel {
 
   std::vector<Copy> logits(const Run& run) {
     if (run.zeroed == "nothing" || run.zeroed == "page") return run_steps(run);
-    const std::vector<WeightTensor> tensors = weight_tensors(architecture_);
+    const std::vector<WeightTensor> tensors = WeightLayout(architecture_).tensors;
     const auto tensor = std::ranges::find(tensors, run.zeroed, &WeightTensor::name);
     if (tensor == tensors.end()) fail_input("the model has no tensor {}", run.zeroed);
     device_->clear(weights_.data() + tensor->offset, tensor->bytes);

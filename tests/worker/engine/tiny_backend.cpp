@@ -20,7 +20,8 @@ Architecture tiny_architecture() {
                             .head_dim = 64,
                             .max_positions = byte_model::kLimits.max_context,
                             .norm_epsilon = 1e-5F};
-  for (int i = 0; i < 32; ++i) architecture.rope_frequencies.push_back(std::pow(0.75F, static_cast<float>(i)));
+  Rope& rope = architecture.ropes.emplace_back();
+  for (int i = 0; i < 32; ++i) rope.frequencies.push_back(std::pow(0.75F, static_cast<float>(i)));
   return architecture;
 }
 

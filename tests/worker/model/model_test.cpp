@@ -7,9 +7,10 @@
 #include <random>
 
 #include "base/error.h"
+#include "base/units.h"
 #include "kernels/cpu/quantize.h"
 #include "worker/model/config.h"
-#include "worker/model/safetensors.h"
+#include "worker/model/quantized_tensor.h"
 #include "worker/model/weights.h"
 
 namespace stoker {
@@ -29,7 +30,7 @@ TEST(Config, MissingKeysTakeTheFamilysDefaults) {
   EXPECT_EQ(llama.head_dim, 6);
   EXPECT_EQ(llama.max_positions, 2048);
   EXPECT_FLOAT_EQ(llama.norm_epsilon, 1e-6F);
-  EXPECT_FLOAT_EQ(llama.rope_frequencies.at(1), std::pow(10000.0F, -1.0F / 3));
+  EXPECT_FLOAT_EQ(llama.ropes.at(0).frequencies.at(1), std::pow(10000.0F, -1.0F / 3));
   EXPECT_FALSE(llama.tied_embeddings);
   EXPECT_EQ(architecture_with(R"("model_type": "qwen3")").head_dim, 128);
 }
@@ -41,10 +42,31 @@ TEST(Config, BothSpellingsOfLlama3ScalingKeepBlendAndSlowTheFrequencies) {
                                R"("rope_theta": 1000, "rope_scaling": {"type": "llama3", )",
                                R"("rope_parameters": {"rope_theta": 1e3, "rope_type": "llama3", )"}) {
     const Architecture architecture = architecture_with(R"("model_type": "llama", )" + (spelling + scaling));
-    EXPECT_FLOAT_EQ(architecture.rope_frequencies.at(0), 1);
-    EXPECT_NEAR(architecture.rope_frequencies.at(1), 0.0297535, 1e-7);
-    EXPECT_NEAR(architecture.rope_frequencies.at(2), 0.01 / 8, 1e-9);
+    EXPECT_FLOAT_EQ(architecture.ropes.at(0).frequencies.at(0), 1);
+    EXPECT_NEAR(architecture.ropes.at(0).frequencies.at(1), 0.0297535, 1e-7);
+    EXPECT_NEAR(architecture.ropes.at(0).frequencies.at(2), 0.01 / 8, 1e-9);
   }
+}
+
+TEST(Config, AMissingWindowAndANullOneDiffer) {
+  const std::string mistral = R"("model_type": "mistral", "num_key_value_heads": 1)";
+  EXPECT_EQ(architecture_with(mistral).window, 4096);
+  EXPECT_EQ(architecture_with(mistral).sliding_layers, (std::set{0, 1}));
+  EXPECT_TRUE(architecture_with(mistral + R"(, "sliding_window": null)").sliding_layers.empty());
+}
+
+TEST(Config, QwenNamesAWindowThatItMayNotUse) {
+  const std::string qwen =
+      R"("model_type": "qwen2", "sliding_window": 64, "max_window_layers": 1, "use_sliding_window": )";
+  EXPECT_TRUE(architecture_with(qwen + "false").sliding_layers.empty());
+  EXPECT_EQ(architecture_with(qwen + "true").sliding_layers, std::set{1});
+}
+
+TEST(Config, YarnLengthensTheContextButNeverShortensIt) {
+  const std::string yarn = R"("model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4,
+      "original_max_position_embeddings": 100}, "max_position_embeddings": )";
+  EXPECT_EQ(architecture_with(yarn + "120").max_positions, 400);
+  EXPECT_EQ(architecture_with(yarn + "500").max_positions, 500);
 }
 
 TEST(GenerationDefaults, EndTokensComeFromBothFilesOnceEach) {
@@ -115,9 +137,10 @@ TEST_P(Weights, AnyPieceOfTheRegionHasItsTensorsValuesAndZerosBetween) {
   Model model{.architecture = architecture_with(R"("model_type": "qwen2", "num_key_value_heads": 1)")};
   model.architecture.fp8 = GetParam();
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat
-  std::vector<Bf16> region(WeightLayout(model.architecture).total_bytes / sizeof(Bf16));
+  const WeightLayout layout(model.architecture);
+  std::vector<Bf16> region(layout.total_bytes / sizeof(Bf16));
   std::vector<UniqueFd> files;
-  for (const WeightTensor& tensor : weight_tensors(model.architecture)) {
+  for (const WeightTensor& tensor : layout.tensors) {
     std::vector<float> values(tensor.bytes / (tensor.scales ? sizeof(Fp8) : sizeof(Bf16)));
     for (float& value : values) value = static_cast<float>(random());
     place(tensor, values, reinterpret_cast<std::byte*>(region.data()));
@@ -137,6 +160,61 @@ TEST_P(Weights, AnyPieceOfTheRegionHasItsTensorsValuesAndZerosBetween) {
     fill(first * sizeof(Bf16), std::as_writable_bytes(std::span(piece)));
     ASSERT_EQ(std::memcmp(piece.data(), &region[first], piece.size() * sizeof(Bf16)), 0)
         << piece.size() << " values from " << first;
+  }
+}
+
+// Scales of a matrix of 130 by 260: their shape, and how many rows and columns share one.
+struct ScaleLayout {
+  std::string shape;
+  int rows = 0;
+  int columns = 0;
+};
+
+TEST(StoredTensor, AnyRunOfAnFp8MatrixIsItsValuesTimesTheirScales) {
+  constexpr int kRows = 130;
+  constexpr int kWidth = 260;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat
+  std::vector<Fp8> values(kRows * kWidth);
+  for (Fp8& value : values) value.bits = random() & 0xfe;
+  const SafetensorsFile matrix(
+      safetensors_file(R"("w": {"dtype": "F8_E4M3", "shape": [130, 260], "data_offsets": [0, 33800]})", values),
+      "matrix");
+
+  for (const ScaleLayout& layout : {ScaleLayout{"", kRows, kWidth},
+                                    {"1", kRows, kWidth},
+                                    {"130", 1, kWidth},
+                                    {"130, 1", 1, kWidth},
+                                    {"2, 3", 128, 128}}) {
+    SCOPED_TRACE(layout.shape);
+    const size_t in_row = divide_up(kWidth, layout.columns);
+    std::vector<float> scales(divide_up(kRows, layout.rows) * in_row);
+    for (float& scale : scales) scale = 1e-3F * static_cast<float>(1 + random() % 1000);
+    const SafetensorsFile file(
+        safetensors_file(formatted(R"("s": {{"dtype": "F32", "shape": [{}], "data_offsets": [0, {}]}})", layout.shape,
+                                   sizeof(float) * scales.size()),
+                         scales),
+        "scales");
+    const StoredTensor tensor({&matrix, &matrix.tensors().front()}, {&file, &file.tensors().front()});
+    for (int trial = 0; trial < 40; ++trial) {
+      size_t index = trial == 0 ? 0 : random() % values.size();
+      std::vector<Bf16> numbers(
+          std::min<size_t>(trial == 0 ? values.size() : 1 + random() % 900, values.size() - index));
+      tensor.read_as_bf16(index, std::as_writable_bytes(std::span(numbers)));
+      for (const Bf16 number : numbers) {
+        const float scale = scales[index / kWidth / layout.rows * in_row + index % kWidth / layout.columns];
+        ASSERT_EQ(number.bits, to_bf16(widen_fp8(values[index++]) * scale).bits) << index;
+      }
+    }
+    if (in_row > 1) continue;
+
+    // Held as FP8, it keeps the file's very values and scales.
+    const QuantizedTensor held(tensor);
+    std::vector<Fp8> held_values(values.size() - 6);
+    held.read_values(6, std::as_writable_bytes(std::span(held_values)));
+    EXPECT_EQ(std::memcmp(held_values.data(), &values[6], held_values.size()), 0);
+    float last_scale = 0;
+    held.read_scales((kRows - 1) * sizeof(float), std::as_writable_bytes(std::span(&last_scale, 1)));
+    EXPECT_EQ(last_scale, scales.back());
   }
 }
 

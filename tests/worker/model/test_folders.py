@@ -88,12 +88,17 @@ def test_links_are_followed_and_a_broken_one_is_named(folder, tmp_path):
     assert_refused(links, "model.safetensors is a link to", "missing")
 
 
+def compressed(weights=None, **settings):
+    group = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"} | (weights or {})}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"0": group}} | settings
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"model_type": "gemma2"}, 'model_type is "gemma2"'),
         ({"model_type": None}, "model_type is missing"),
-        ({"model_type": "a\nb"}, "only the architectures llama, qwen2 and qwen3"),
+        ({"model_type": "a\nb"}, "only these architectures are supported: gemma3, gemma3_text, llama,"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, '"awq", but quantised'),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
@@ -101,10 +106,22 @@ def test_links_are_followed_and_a_broken_one_is_named(folder, tmp_path):
         ({"attention_bias": True}, "attention_bias is true"),
         ({"sliding_window": 512}, "sliding_window is 512"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, 'layer_types.1 is "sliding_attention"'),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_scaling.type is "yarn"'),
+        ({"layer_types": ["full_attention"]}, "must name 2 layers"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"attention_chunk_size": 64}, "attention_chunk_size is 64"),
+        ({"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config is"),
+        ({"transformers_weights": "other.safetensors"}, 'transformers_weights is "other.safetensors"'),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, "only blocks of 128"),
+        ({"quantization_config": compressed(format="pack-quantized")}, 'format is "pack-quantized"'),
+        ({"quantization_config": compressed(transform_config={"config_groups": {}})}, "transformed weights"),
+        ({"quantization_config": compressed({"type": "int"})}, 'weights.type is "int"'),
+        ({"quantization_config": compressed({"strategy": "group"})}, 'strategy is "group"'),
+        ({"rope_theta": None, "rope_parameters": {"rope_theta": 1e6}}, "hides the rope_theta"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, 'rope_scaling.type is "dynamic"'),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
-        ({"rope_scaling": None, "rope_parameters": {"rope_type": "linear"}}, 'rope_parameters.rope_type is "linear"'),
+        ({"rope_scaling": None, "rope_parameters": {"rope_type": "longrope"}}, 'parameters.rope_type is "longrope"'),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"rope_interleaved": True}, "rope_interleaved is true"),
         ({"hidden_size": "128"}, 'hidden_size is "128", but it must be a whole number'),
@@ -121,13 +138,39 @@ def test_a_setting_that_would_change_the_answer_is_refused_by_name(folder, setti
     assert_refused(folder, "config.json", words)
 
 
-def test_qwens_sliding_window_is_refused_only_when_a_layer_uses_it(tmp_path):
-    folder = shutil.copytree(seeded_model("tiny-qwen2"), tmp_path / "qwen")
-    for used, full_layers in ((False, 0), (True, 2)):
-        change_json(folder / "config.json", sliding_window=64, use_sliding_window=used, max_window_layers=full_layers)
-        assert "error" not in stoker_model(folder)
-    change_json(folder / "config.json", max_window_layers=1)
-    assert_refused(folder, "use_sliding_window is true")
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ("tiny-gemma3", {"final_logit_softcapping": 30.0}),
+        ("tiny-gemma3", {"attn_logit_softcapping": 50.0}),
+        ("tiny-gemma3", {"use_bidirectional_attention": True}),
+        ("tiny-gemma3", {"rope_parameters": {"rope_theta": 100.0}}),
+        ("tiny-gemma3", {"rope_scaling": {"type": "linear", "factor": 8.0}}),
+        ("tiny-qwen3-moe", {"num_experts_per_tok": 17}),
+        ("tiny-qwen3-moe", {"num_local_experts": 8}),
+        ("tiny-qwen3-moe", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("tiny-qwen3-moe", {"layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True}),
+    ],
+)
+def test_a_familys_own_setting_is_refused_by_name(tmp_path, shape, settings):
+    folder = shutil.copytree(seeded_model(shape), tmp_path / "model")
+    change_json(folder / "config.json", **settings)
+    assert_refused(folder, f"config.json: {next(iter(settings))}")
+
+
+def test_an_fp8_matrix_needs_its_config_and_scales_that_fit(folder):
+    name = "model.layers.0.mlp.down_proj.weight"
+    header, data = read_weights(folder)
+    begin, end = header[name]["data_offsets"]
+    middle = (begin + end) // 2
+    header[name] |= {"dtype": "F8_E4M3", "data_offsets": [begin, middle]}
+    rest = {"dtype": "BF16", "shape": [128, 192], "data_offsets": [middle, end]}
+    write_weights(folder / "model.safetensors", header | {"rest": rest}, data)
+    assert_refused(folder, "has the type F8_E4M3", "quantization_config")
+    change_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    assert_refused(folder, f"lack the tensor {name}_scale")
+    write_weights(folder / "model.safetensors", header | {f"{name}_scale": rest}, data)
+    assert_refused(folder, "has the shape [128, 192]", "[128, 1] by rows or [1, 3] by blocks")
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -66,7 +66,8 @@ void run(Options options) {
     const double ms = workload.time_decode(batch, options.sampling).median_us / 1000;
     const auto percent = [&](uint64_t bytes) { return 1e-4 * static_cast<double>(bytes) / ms / copy_gb_per_s; };
     print(formatted("{:5} {:9.3f} {:10.0f} {:13.1f}% {:18.1f}%", batch, ms, 1000 * batch / ms,
-                    percent(workload.weight_bytes()), percent(workload.weight_bytes() + workload.kv_bytes(batch))));
+                    percent(workload.weight_bytes(batch)),
+                    percent(workload.weight_bytes(batch) + workload.kv_bytes(batch))));
   }
   const int prompt = std::min(setup.context, Workload::kStepTokens);
   const int prompts = Workload::kStepTokens / prompt;

@@ -8,7 +8,7 @@
 
 #include "base/units.h"
 #include "kernels/cuda/support/probes.h"
-#include "worker/model/weight_layout.h"
+#include "worker/model/forward_pass.h"
 
 namespace stoker::bench {
 namespace {
@@ -17,6 +17,14 @@ constexpr int kLongPrompts = 3;
 constexpr int kMostGenerated = 8192;  // by a stream while they arrive
 
 int pages_for(int tokens) { return static_cast<int>(divide_up(tokens, KvLayout::kPageTokens)); }
+
+std::set<int> layers_but_every(int period, int layers) {
+  std::set<int> chosen;
+  for (int layer = 0; layer < layers; ++layer) {
+    if ((layer + 1) % period != 0) chosen.insert(layer);
+  }
+  return chosen;
+}
 
 const std::map<std::string, Architecture>& shapes() {
   static const std::map<std::string, Architecture> known{
@@ -46,6 +54,33 @@ const std::map<std::string, Architecture>& shapes() {
         .heads = 32,
         .kv_heads = 8,
         .head_dim = 128}},
+      {"gemma-3-4b",
+       {.vocab = 262208,
+        .hidden = 2560,
+        .intermediate = 10240,
+        .layers = 34,
+        .heads = 8,
+        .kv_heads = 4,
+        .head_dim = 256,
+        .qk_norm = true,
+        .tied_embeddings = true,
+        .window = 1024,
+        .sliding_layers = layers_but_every(6, 34),
+        .activation = Activation::kGeluTanh,
+        .output_norms = true}},
+      {"qwen3-30b-a3b",
+       {.vocab = 151936,
+        .hidden = 2048,
+        .layers = 48,
+        .heads = 32,
+        .kv_heads = 4,
+        .head_dim = 128,
+        .qk_norm = true,
+        .experts = {.count = 128,
+                    .per_token = 8,
+                    .intermediate = 768,
+                    .normalized = true,
+                    .layers = layers_but_every(49, 48)}}},
   };
   return known;
 }
@@ -54,8 +89,9 @@ Architecture architecture_of(const WorkloadSetup& setup) {
   Architecture model = shapes().at(setup.shape);
   model.fp8 = setup.fp8;
   model.norm_epsilon = 1e-5F;
+  Rope& rope = model.ropes.emplace_back();
   for (int i = 0; i < model.head_dim / 2; ++i) {
-    model.rope_frequencies.push_back(std::pow(5e5F, -2.0F * i / model.head_dim));
+    rope.frequencies.push_back(std::pow(5e5F, -2.0F * i / model.head_dim));
   }
   return model;
 }
@@ -67,20 +103,24 @@ void fill_weights(const Architecture& model, std::byte* weights, cudaStream_t st
   };
   const WeightLayout layout(model);
   fill(0, layout.total_bytes / sizeof(Bf16), 1 / std::sqrt(model.hidden));
-  fill(layout.final_norm, model.hidden, 1);
-  for (const WeightLayout::Layer& layer : layout.layers) {
-    for (const uint64_t offset : {layer.attention_norm, layer.mlp_norm}) fill(offset, model.hidden, 1);
+  // A large embedding keeps the tokens' states apart, so that they spread over the experts as real ones do.
+  if (model.experts.count > 0) fill(layout.tensors.front().offset, layout.tensors.front().bytes / sizeof(Bf16), 8);
+  uint64_t most_values = 1;
+  for (const WeightTensor& tensor : layout.tensors) {
+    if (tensor.is_norm) fill(tensor.offset, tensor.shape[0], 1);
+    if (tensor.scales) most_values = std::max(most_values, tensor.bytes);
   }
-  if (!model.fp8) return;
 
-  const cuda::DeviceBuffer<Bf16> numbers(size_t{1} * model.hidden * std::max(2 * model.intermediate, model.qkv_size()));
+  const cuda::DeviceBuffer<Bf16> numbers(most_values);
   cuda::fill_random(numbers.data(), numbers.size(), 1 / std::sqrt(model.hidden), stream);
-  for (const WeightLayout::Layer& layer : layout.layers) {
-    for (const WeightLayout::Matrix& matrix : {layer.qkv, layer.out, layer.gate_up, layer.down}) {
-      const cuda::Fp8Rows place{reinterpret_cast<Fp8*>(weights + matrix.values),
-                                reinterpret_cast<float*>(weights + matrix.scales)};
-      cuda::quantize({.input = numbers.data(), .rows = matrix.rows, .width = matrix.width, .output = place}, stream);
-    }
+  for (const WeightTensor& tensor : layout.tensors) {
+    if (!tensor.scales) continue;
+    cuda::quantize({.input = numbers.data(),
+                    .rows = static_cast<int>(tensor.shape[0]),
+                    .width = static_cast<int>(tensor.shape[1]),
+                    .output = {reinterpret_cast<Fp8*>(weights + tensor.offset),
+                               reinterpret_cast<float*>(weights + *tensor.scales)}},
+                   stream);
   }
   cuda::check(cudaStreamSynchronize(stream), "make random weights");
 }
@@ -172,13 +212,13 @@ TokenGaps Workload::token_gaps(int streams, int chunk) {
   return measure_token_gaps(scheduler, load);
 }
 
-uint64_t Workload::weight_bytes() const {
-  const uint64_t embedding_bytes = sizeof(Bf16) * architecture_.vocab * architecture_.hidden;
-  return weights_.size() - (architecture_.tied_embeddings ? 0 : embedding_bytes);
-}
+uint64_t Workload::weight_bytes(int sequences) const { return decode_weight_bytes(architecture_, sequences); }
 
 uint64_t Workload::kv_bytes(int sequences) const {
-  return architecture_.kv_layout().page_bytes() / KvLayout::kPageTokens * setup_.context * sequences;
+  const uint64_t sliding = architecture_.sliding_layers.size();
+  const uint64_t tokens =
+      (architecture_.layers - sliding) * setup_.context + sliding * std::min(setup_.context, architecture_.window);
+  return tokens * 2 * architecture_.kv_size() * sizeof(Bf16) * sequences;
 }
 
 std::span<const int32_t> Workload::pages(int sequence) const {

@@ -43,8 +43,8 @@ class Workload {
   // Of `streams` sequences under the engine's scheduler, with steps of at most `chunk` tokens.
   TokenGaps token_gaps(int streams, int chunk);
 
-  // What a decode step must read. An untied input embedding is left out.
-  uint64_t weight_bytes() const;
+  // What a decode step must read.
+  uint64_t weight_bytes(int sequences) const;
   uint64_t kv_bytes(int sequences) const;
 
  private:

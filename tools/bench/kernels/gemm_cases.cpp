@@ -32,7 +32,7 @@ constexpr Matrix kMatrices[] = {{"1B qkv", 3072, 2048},           {"1B out", 204
 
 // Compares the first and last columns of the first and last rows.
 double corner_error(const Result& result, const cuda::Projection& product) {
-  const auto [columns, inner, finish, rows, fp8, sms] = product.shape;
+  const auto [columns, inner, finish, rows, fp8, sms, experts, per_token] = product.shape;
   double error = 0;
   for (const size_t column : {0, columns - kCheckedColumns}) {
     const std::vector<Bf16> weights = cuda::to_host(product.weights + column * inner, kCheckedColumns * inner);

@@ -11,7 +11,7 @@ std::vector<Result> measure_step(const std::string& shape) {
   Workload workload(*device, setup);
   workload.warm_up("");
   const Architecture& model = workload.architecture();
-  const auto weight_bytes = static_cast<double>(workload.weight_bytes());
+  const auto weight_bytes = static_cast<double>(workload.weight_bytes(1));
   return {{.kind = "step",
            .name = formatted("{}, context {}", shape, setup.context),
            .shape = {{"vocab", model.vocab},

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "tools/bench/service/card.h"
-#include "worker/model/weight_layout.h"
+#include "worker/model/forward_pass.h"
 
 namespace stoker::bench {
 namespace {
@@ -79,12 +79,6 @@ Task<> kill_in_mid_stream(Lab& lab, Server& server, const Baseline& baseline, do
   }
 }
 
-// A step reads one row of an input embedding, and all of every other tensor.
-uint64_t bytes_read_in_a_step(const Architecture& architecture) {
-  const uint64_t embedding_bytes = uint64_t{sizeof(uint16_t)} * architecture.vocab * architecture.hidden;
-  return WeightLayout(architecture).total_bytes - (architecture.tied_embeddings ? 0 : embedding_bytes);
-}
-
 }  // namespace
 
 Task<> measure_killed_stream(Lab& lab, Row& row, Route route) {
@@ -101,7 +95,7 @@ Task<> measure_killed_stream(Lab& lab, Row& row, Route route) {
 Task<> measure_decode(Lab& lab, Row& row) {
   const Server& server = *co_await lab.settled_server(Route::kCold);
   const int context = lab.options().contexts.front();
-  const double step_gb = static_cast<double>(bytes_read_in_a_step(lab.subject().model->architecture)) / 1e9;
+  const double step_gb = static_cast<double>(decode_weight_bytes(lab.subject().model->architecture, 1)) / 1e9;
   std::vector<double> rates;
   for (int run = 0; run < row.runs; ++run) {
     const Ask ask = lab.new_ask(context, kDecodedTokens);

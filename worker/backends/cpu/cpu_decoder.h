@@ -7,11 +7,11 @@
 #include "base/mapping.h"
 #include "kernels/cpu/kernels.h"
 #include "worker/backends/backend.h"
-#include "worker/model/weight_layout.h"
+#include "worker/model/forward_pass.h"
 
 namespace stoker {
 
-// The model's forward pass on the CPU, with activations in float. One thread calls it.
+// Runs a model's ForwardPass on the CPU, with activations in float. One thread calls it.
 class CpuDecoder {
  public:
   // `kernels` outlives it.
@@ -31,16 +31,12 @@ class CpuDecoder {
 
  private:
   struct Buffers;
+  class Step;
 
   std::byte* scratch();
-  void add_attention(const BackendMemory& memory, int layer, std::span<const cpu::TokenPlace> places,
-                     const Buffers& buffers);
-  void add_mlp(const BackendMemory& memory, int layer, int rows, const Buffers& buffers);
-  // May overwrite the input.
-  void project(const BackendMemory& memory, float* input, const WeightLayout::Matrix& matrix, int rows, float* output);
 
   Architecture architecture_;
-  WeightLayout layout_;
+  ForwardPass pass_;
   uint64_t scratch_bytes_;
   cpu::Kernels& kernels_;
   Mapping scratch_;

@@ -4,6 +4,23 @@
 #include "worker/backends/cuda/carver.h"
 
 namespace stoker::cuda {
+namespace {
+
+Routing carve_routing(Carver& carver, const Experts& experts, int max_rows) {
+  const size_t rows = max_rows;
+  const int stride = output_stride({.columns = experts.count, .finish = Finish::kStoreFloat});
+  return {.experts = experts.count,
+          .per_token = experts.per_token,
+          .normalized = experts.normalized,
+          .max_rows = max_rows,
+          .logits = carver.take<float>(rows * stride),
+          .logits_stride = stride,
+          .choices = carver.take<ExpertShare>(rows * experts.per_token),
+          .counts = carver.take<int32_t>(experts.count),
+          .members = carver.take<int32_t>(rows * experts.count)};
+}
+
+}  // namespace
 
 Activations::Activations(std::byte* block, const Architecture& architecture, const BackendLimits& limits)
     : logits_stride(output_stride({.columns = architecture.vocab, .finish = Finish::kStoreFloat})) {
@@ -13,11 +30,19 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   hidden = common.take<Bf16>(rows * architecture.hidden);
   selected = common.take<Bf16>(sequences * architecture.hidden);
   normed = common.take<Bf16>(rows * architecture.hidden);
-  rotations = common.take<float2>(rows * architecture.head_dim / 2);
+  for (size_t rope = 0; rope < architecture.ropes.size(); ++rope) {
+    rotations.at(rope) = common.take<float2>(rows * architecture.head_dim / 2);
+  }
   masks = common.take<uint32_t>(sequences * mask_words(architecture.vocab));
+  const Experts& experts = architecture.experts;
+  if (experts.count > 0) routing = carve_routing(common, experts, max_padded_rows(limits));
+
+  // What a token needs between an MLP's two projections.
+  const int dense_width = architecture.has_dense_mlp() ? architecture.intermediate : 0;
+  const int experts_width = experts.per_token * experts.intermediate;
   if (architecture.fp8) {
-    const int widest = std::max({architecture.hidden, architecture.q_size(), architecture.intermediate});
-    quantized = {common.take<Fp8>(rows * widest), common.take<float>(rows)};
+    const int widest = std::max({architecture.hidden, architecture.q_size(), dense_width, experts_width});
+    quantized = {common.take<Fp8>(rows * widest), common.take<float>(rows * std::max(experts.per_token, 1))};
   }
 
   Carver attention = common;
@@ -26,8 +51,10 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   split_workspace = attention.take<std::byte>(attention::kSplitWorkspaceBytes);
 
   Carver mlp = common;
-  gate_up = mlp.take<Bf16>(rows * 2 * architecture.intermediate);
-  activated = mlp.take<Bf16>((architecture.fp8 ? kEarlySwiGluRows : rows) * architecture.intermediate);
+  gate_up = of_experts =
+      mlp.take<Bf16>(rows * std::max({2 * dense_width, 2 * experts_width, experts.per_token * architecture.hidden}));
+  activated =
+      mlp.take<Bf16>(std::max((architecture.fp8 ? kEarlySwiGluRows : rows) * dense_width, rows * experts_width));
 
   Carver head = common;
   logits = head.take<float>(sequences * logits_stride);

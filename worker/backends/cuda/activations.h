@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 #include "kernels/cuda/gemm/projection.h"
@@ -16,17 +17,19 @@ inline constexpr int kEarlySwiGluRows = 8;
 struct Activations {
   Activations(std::byte* block, const Architecture& architecture, const BackendLimits& limits);
 
-  Bf16* hidden;       // the residual stream
-  Bf16* selected;     // the rows of it that are sampled
-  Bf16* normed;       // for the Projector
-  Fp8Rows quantized;  // likewise
-  float2* rotations;  // for RoPE
-  uint32_t* masks;    // for the Sampler
+  Bf16* hidden;                        // the residual stream
+  Bf16* selected;                      // the rows of it that are sampled
+  Bf16* normed;                        // for the Projector, and for a branch's output before its norm
+  Fp8Rows quantized;                   // for the Projector
+  std::array<float2*, 2> rotations{};  // for each RoPE
+  Routing routing;
+  uint32_t* masks;  // for the Sampler
   Bf16* qkv;
   Bf16* attended;
   std::byte* split_workspace;
   Bf16* gate_up;  // for the Projector
   Bf16* activated;
+  Bf16* of_experts;  // a row for each choice, in the place of `gate_up`
   float* logits;
   int logits_stride;
   size_t bytes;

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "kernels/cuda/support/probes.h"
 #include "worker/backends/check_step.h"
 #include "worker/backends/cuda/decoder.h"
 #include "worker/backends/cuda/scratch.h"
@@ -219,13 +220,19 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 void check_architecture(const Architecture& architecture) {
-  if (architecture.head_dim != 64 && architecture.head_dim != 128) {
-    fail_input("cannot run heads of size {} on a GPU, only 64 and 128; use the device cpu", architecture.head_dim);
+  if (architecture.head_dim != 64 && architecture.head_dim != 128 && architecture.head_dim != 256) {
+    fail_input("cannot run heads of size {} on a GPU, only 64, 128 and 256; use the device cpu", architecture.head_dim);
   }
-  if (architecture.hidden % 8 != 0 || architecture.intermediate % 8 != 0) {
-    fail_input("cannot run hidden size {} with intermediate size {} on a GPU, only multiples of 8; use the device cpu",
-               architecture.hidden, architecture.intermediate);
-  }
+  const auto require_multiples_of = [&](int unit, std::string_view where, std::string_view remedy) {
+    for (const int intermediate :
+         {architecture.has_dense_mlp() ? architecture.intermediate : architecture.experts.intermediate,
+          architecture.experts.intermediate}) {
+      if (architecture.hidden % unit == 0 && intermediate % unit == 0) continue;
+      fail_input("cannot run hidden size {} with intermediate size {} {}, only multiples of {}; {}",
+                 architecture.hidden, intermediate, where, unit, remedy);
+    }
+  };
+  require_multiples_of(8, "on a GPU", "use the device cpu");
   if (!architecture.fp8) return;
   // No other generation has cuBLASLt kernels with a scale for each row and each column.
   if (const int generation = current_gpu().compute_capability; generation != 90) {
@@ -233,11 +240,10 @@ void check_architecture(const Architecture& architecture) {
         "cannot run FP8 on the {}: it has compute capability {}.{}, and FP8 needs 9.0 (H100, H200); remove `quantize`",
         current_gpu().name, generation / 10, generation % 10);
   }
-  if (architecture.hidden % 16 != 0 || architecture.intermediate % 16 != 0) {
-    fail_input(
-        "cannot run hidden size {} with intermediate size {} in FP8 on a GPU, only multiples of 16; remove `quantize`",
-        architecture.hidden, architecture.intermediate);
+  if (loaded_generation() < 90) {
+    fail_input("cannot run FP8: this Stoker was built without code for the {}; remove `quantize`", current_gpu().name);
   }
+  require_multiples_of(16, "in FP8 on a GPU", "remove `quantize`");
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const Architecture& architecture, const BackendLimits& limits) {

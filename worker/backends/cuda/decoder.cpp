@@ -8,20 +8,74 @@
 #include "kernels/cuda/gemm/tuner.h"
 
 namespace stoker::cuda {
-namespace {
 
-using enum Projections::Part;
+// Enqueues the operations of one step.
+struct Decoder::Step {
+  void operator()(const ProjectQkv& operation) const { run(projections.of(operation, shape.rows, arrays.slots)); }
 
-}  // namespace
+  void operator()(const Attend& operation) const {
+    // The sequences from `first` on, where each one before has one row.
+    const auto batch = [&](int64_t first, int sequences) {
+      return AttentionBatch{.sequences = sequences,
+                            .queries = activations.qkv + first * model.qkv_size(),
+                            .query_stride = model.qkv_size(),
+                            .output = activations.attended + first * model.q_size(),
+                            .kv_lengths = arrays.kv_lengths + first,
+                            .page_table = arrays.page_table + first * arrays.page_table_stride,
+                            .page_table_stride = arrays.page_table_stride,
+                            .window = operation.window};
+    };
+    decoder.attention_.decode(batch(0, shape.decodes), operation.layer, stream);
+    decoder.attention_.prefill(batch(shape.decodes, shape.prefills), arrays.query_starts, shape.rows - shape.decodes,
+                               operation.layer, stream, split);
+  }
+
+  void operator()(const ProjectGated& operation) const {
+    const Projection projection = projections.of(operation, shape.rows);
+    run(projection);
+    // In FP8, an activation that is not fused is part of quantising the next projection's input.
+    if (projection.shape.finish == Finish::kStore && !model.fp8) {
+      apply_gate(activations.gate_up, shape.rows, model.intermediate, model.activation, activations.activated, stream);
+    }
+  }
+
+  void operator()(const AddProjection& operation) const {
+    run(projections.of(operation, shape.rows));
+    if (!operation.output_norm) return;
+    add_rms_norm(activations.normed, shape.rows, model.hidden, projections.norm(operation.output_norm),
+                 activations.hidden, stream);
+  }
+
+  void operator()(const MixExperts& operation) const {
+    const auto [router, gate_up, down] = projections.of(operation, shape.rows);
+    run(router);
+    route(activations.routing, shape.rows, stream);
+    run(gate_up);
+    run(down);
+    add_experts(activations.routing, activations.of_experts, shape.rows, model.hidden, activations.hidden, stream);
+  }
+
+  void run(const Projection& projection) const { decoder.run(projection, stream); }
+
+  const Decoder& decoder;
+  const StepShape& shape;
+  const StepArrays& arrays;
+  cudaStream_t stream;
+  const Architecture& model = decoder.architecture_;
+  const Projections& projections = decoder.projections_;
+  const Activations& activations = decoder.activations_;
+  attention::KeySplit split = decoder.attention_.split_keys(shape.prefill_sizes, activations.split_workspace);
+};
 
 Decoder::Decoder(const Architecture& architecture, const BackendMemory& memory, const Activations& activations)
     : architecture_(architecture),
       projections_(architecture, memory, activations),
       activations_(activations),
-      frequencies_(to_device(architecture.rope_frequencies)),
       attention_({architecture.kv_layout(), reinterpret_cast<const Bf16*>(memory.kv), memory.max_pages},
                  architecture.heads),
-      projector_(projections_.scratch()) {}
+      projector_(projections_.scratch()) {
+  for (const Rope& rope : architecture.ropes) frequencies_.push_back(to_device(rope.frequencies));
+}
 
 std::string Decoder::tune(std::string_view saved, const BackendLimits& limits, const StepArrays& padding,
                           cudaStream_t stream) {
@@ -29,14 +83,14 @@ std::string Decoder::tune(std::string_view saved, const BackendLimits& limits, c
   tuning_ = usable_tuning(saved, current_tuning_key());
   std::optional<Tuner> tuner;
   int measured = 0;
-  for (const std::vector<Projection>& samples : projections_.all(limits, padding.slots)) {
-    const ProjectionShape shape = samples.front().shape;
+  for (const auto& [shape, samples] : projections_.all(limits, padding.slots)) {
     const auto known = tuning_.methods.find(shape);
     if (known == tuning_.methods.end() || !projector_.supports(shape, known->second)) {
       if (!tuner) tuner.emplace(projector_, stream);
       tuning_.methods[shape] = tuner->fastest(samples, projector_.candidates(shape));
       ++measured;
     }
+    route_at_random(samples.front(), stream);
     run(samples.front(), stream);
   }
   if (measured > 0) log_info("tuned {} projections in {}", measured, format_duration(Clock::now() - start));
@@ -45,27 +99,26 @@ std::string Decoder::tune(std::string_view saved, const BackendLimits& limits, c
 
 void Decoder::forward(const StepShape& shape, const StepArrays& arrays, const int32_t* sampled,
                       cudaStream_t stream) const {
-  embed({.rows = shape.rows,
-         .tokens = arrays.tokens,
-         .sampled = sampled,
-         .table = projections_.embedding(),
-         .width = architecture_.hidden,
-         .output = activations_.hidden,
-         .positions = arrays.positions,
-         .frequencies = frequencies_.data(),
-         .frequency_count = architecture_.head_dim / 2,
-         .rotations = activations_.rotations},
-        stream);
-  const attention::KeySplit split = attention_.split_keys(shape.prefill_sizes, activations_.split_workspace);
-  for (int layer = 0; layer < architecture_.layers; ++layer) {
-    run(projections_.get(kQkv, layer, shape.rows, arrays.slots), stream);
-    attend(layer, shape, arrays, split, stream);
-    for (const auto part : {kOut, kGateUp, kDown}) run(projections_.get(part, layer, shape.rows, arrays.slots), stream);
+  if (architecture_.experts.count > 0) reset(activations_.routing, stream);
+  Embedding embedding{.rows = shape.rows,
+                      .tokens = arrays.tokens,
+                      .sampled = sampled,
+                      .table = projections_.weight(projections_.pass().embedding.values),
+                      .width = architecture_.hidden,
+                      .output = activations_.hidden,
+                      .positions = arrays.positions,
+                      .frequency_count = architecture_.head_dim / 2,
+                      .scale = architecture_.embedding_scale};
+  for (size_t i = 0; i < frequencies_.size(); ++i) {
+    embedding.ropes.at(i) = {frequencies_[i].data(), architecture_.ropes[i].scale, activations_.rotations.at(i)};
   }
+  embed(embedding, stream);
+  const Step step{*this, shape, arrays, stream};
+  for (const Operation& operation : projections_.pass().operations) std::visit(step, operation);
 }
 
 void Decoder::project_logits(const int32_t* rows, int count, cudaStream_t stream) const {
-  Projection logits = projections_.get(kLogits, 0, count, nullptr);
+  Projection logits = projections_.logits(count);
   if (rows != nullptr) {
     gather_rows(activations_.hidden, rows, count, architecture_.hidden, activations_.selected, stream);
     logits.input = activations_.selected;
@@ -77,25 +130,6 @@ void Decoder::run(const Projection& projection, cudaStream_t stream) const {
   ProjectionShape bucket = projection.shape;
   bucket.rows = row_bucket(bucket.rows);
   projector_.run(projection, tuning_.methods.at(bucket), stream);
-}
-
-void Decoder::attend(int layer, const StepShape& shape, const StepArrays& arrays, const attention::KeySplit& split,
-                     cudaStream_t stream) const {
-  // The sequences from `first` on, where each one before has one row.
-  const auto batch = [&](int64_t first, int sequences) {
-    return AttentionBatch{.sequences = sequences,
-                          .queries = activations_.qkv + first * architecture_.qkv_size(),
-                          .query_stride = architecture_.qkv_size(),
-                          .output = activations_.attended + first * architecture_.q_size(),
-                          .kv_lengths = arrays.kv_lengths + first,
-                          .page_table = arrays.page_table + first * arrays.page_table_stride,
-                          .page_table_stride = arrays.page_table_stride};
-  };
-  if (shape.decodes > 0) attention_.decode(batch(0, shape.decodes), layer, stream);
-  if (shape.prefills > 0) {
-    attention_.prefill(batch(shape.decodes, shape.prefills), arrays.query_starts, shape.rows - shape.decodes, layer,
-                       stream, split);
-  }
 }
 
 }  // namespace stoker::cuda

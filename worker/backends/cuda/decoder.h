@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/gemm/projector.h"
@@ -13,8 +14,8 @@
 
 namespace stoker::cuda {
 
-// The model as a sequence of kernels, from tokens to logits. The activations' memory must be present during each call
-// and until the work that it enqueued has finished.
+// A model's ForwardPass as a sequence of kernels, from tokens to logits. The activations' memory must be present during
+// each call and until the work that it enqueued has finished.
 class Decoder {
  public:
   Decoder(const Architecture& architecture, const BackendMemory& memory, const Activations& activations);
@@ -32,14 +33,14 @@ class Decoder {
   void project_logits(const int32_t* rows, int count, cudaStream_t stream) const;
 
  private:
+  struct Step;
+
   void run(const Projection& projection, cudaStream_t stream) const;
-  void attend(int layer, const StepShape& shape, const StepArrays& arrays, const attention::KeySplit& split,
-              cudaStream_t stream) const;
 
   Architecture architecture_;
   Projections projections_;
   Activations activations_;
-  DeviceBuffer<float> frequencies_;
+  std::vector<DeviceBuffer<float>> frequencies_;  // of each RoPE
   PagedAttention attention_;
   Projector projector_;
   Tuning tuning_;

@@ -14,7 +14,7 @@
 namespace stoker::testing {
 namespace {
 
-constexpr int kHeadDims[] = {64, 128};
+constexpr int kHeadDims[] = {64, 128, 256};
 constexpr int kGroups[] = {1, 2, 3, 4, 5, 7, 8, 13, 16};
 
 std::string describe(const Heads& heads) {
@@ -49,9 +49,11 @@ class Prefill : public GpuTest, public ::testing::WithParamInterface<AttentionPa
     }
   }
 
+  static bool is_hopper(const Heads& heads) { return GetParam() == AttentionPath::kBest && heads.head_dim <= 128; }
+
   static void check_split(const Heads& heads, const std::vector<Sequence>& sequences,
                           const AttentionProblem::Options& options = {}) {
-    EXPECT_EQ(check(heads, sequences, options).parts > 0, GetParam() == AttentionPath::kBest) << describe(heads);
+    EXPECT_EQ(check(heads, sequences, options).parts > 0, is_hopper(heads)) << describe(heads);
   }
 
   // Runs twice, because the second run starts from the workspace that the first left.
@@ -60,7 +62,7 @@ class Prefill : public GpuTest, public ::testing::WithParamInterface<AttentionPa
     SCOPED_TRACE(describe(heads));
     const AttentionProblem problem(heads, sequences, options);
     const PagedAttention attention = problem.make_attention(GetParam());
-    EXPECT_EQ(attention.uses_hopper_prefill(), GetParam() == AttentionPath::kBest);
+    EXPECT_EQ(attention.uses_hopper_prefill(), is_hopper(heads));
     const cuda::Stream stream;
     problem.prefill(attention, stream);
     const std::vector<Bf16> output = problem.take_output();
@@ -120,6 +122,14 @@ TEST_P(Prefill, PartsWhoseScoresAreFarApart) {
   for (const int head_dim : kHeadDims) check_split({head_dim, 4, 1}, {{20, 3000}}, {.query_deviation = 60});
 }
 
+TEST_P(Prefill, WindowsThatBeginAnywhereInABlock) {
+  for (const int head_dim : kHeadDims) {
+    for (const int window : {1, 17, 64, 129, 300}) {
+      check({head_dim, 1 + window % 4, 1}, {{200, 200}, {1, 130}, {70, 701}, {3, 3000}}, {.window = window});
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Attention, Prefill, ::testing::Values(AttentionPath::kPortable, AttentionPath::kBest),
                          [](const auto& info) { return info.param == AttentionPath::kBest ? "Hopper" : "Portable"; });
 
@@ -155,6 +165,14 @@ TEST_F(Decode, PaddingRowsGiveZeros) {
 
 TEST_F(Decode, RaggedBatchWithSeveralHeadsInEachBlock) {
   for (const int head_dim : kHeadDims) check({head_dim, 3, 4}, random_lengths(100, 400, 2));
+}
+
+TEST_F(Decode, WindowsThatBeginAnywhereInAPage) {
+  for (const int head_dim : kHeadDims) {
+    for (const int window : {1, 17, 64, 129, 1000}) {
+      check({head_dim, 3}, {1, 0, 17, 18, 64, 65, 128, 129, 130, 193, 700, 1063, 1064, 2500}, {.window = window});
+    }
+  }
 }
 
 TEST_F(Decode, LongestContextBesideShortOnes) { check({64, 2, 1}, {3, 128 * 1024, 70}); }

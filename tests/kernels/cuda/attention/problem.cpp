@@ -86,7 +86,8 @@ AttentionBatch AttentionProblem::batch() const {
           .output = device_output_.data(),
           .kv_lengths = device_lengths_.data(),
           .page_table = device_table_.data(),
-          .page_table_stride = table_stride_};
+          .page_table_stride = table_stride_,
+          .window = options_.window};
 }
 
 attention::KeySplit AttentionProblem::split_keys(const PagedAttention& attention) const {
@@ -124,7 +125,7 @@ std::vector<float> AttentionProblem::expected(size_t sequence) const {
   const int position = lengths_[sequence] - (starts_[sequence + 1] - starts_[sequence]);
   const reference::SequenceCache cache{layout_, options_.layer,
                                        std::span(table_).subspan(sequence * table_stride_, table_stride_)};
-  return reference::attention(reference::to_floats(queries), heads_, position, cache, kv_);
+  return reference::attention(reference::to_floats(queries), heads_, position, cache, kv_, options_.window);
 }
 
 ::testing::AssertionResult AttentionProblem::is_right(const std::vector<Bf16>& output) const {

@@ -29,6 +29,7 @@ class AttentionProblem {
     int layer = 1;
     int first_row = 0;
     float query_deviation = 1.5;
+    int window = kNoWindow;
   };
 
   AttentionProblem(const Heads& heads, const std::vector<Sequence>& sequences, const Options& options);

@@ -33,6 +33,12 @@ constexpr double kTolerance = 0.03;                                 // two layer
 // up to 0.13 in the worst row.
 constexpr double kFp8Tolerance = 0.2;
 
+Rope rope_of(int head_dim, float theta) {
+  Rope rope;
+  for (int i = 0; i < head_dim / 2; ++i) rope.frequencies.push_back(std::pow(theta, -2.0F * i / head_dim));
+  return rope;
+}
+
 Architecture tiny(int head_dim, bool qkv_bias, bool qk_norm) {
   Architecture model{.vocab = 1001,
                      .hidden = 200,
@@ -45,33 +51,42 @@ Architecture tiny(int head_dim, bool qkv_bias, bool qk_norm) {
                      .qkv_bias = qkv_bias,
                      .qk_norm = qk_norm,
                      .tied_embeddings = qkv_bias};
-  for (int i = 0; i < head_dim / 2; ++i) model.rope_frequencies.push_back(std::pow(1e3F, -2.0F * i / head_dim));
+  model.ropes = {rope_of(head_dim, 1e3F)};
+  return model;
+}
+
+Architecture tiny_gemma(int head_dim) {
+  Architecture model = tiny(head_dim, false, true);
+  model.ropes.push_back(rope_of(head_dim, 50));
+  model.ropes.back().scale = 1.1F;
+  model.window = 37;
+  model.sliding_layers = {0};
+  model.activation = Activation::kGeluTanh;
+  model.embedding_scale = 14;
+  model.output_norms = true;
+  return model;
+}
+
+// Every token goes to every expert, since the two back ends may rank a near tie differently.
+Architecture tiny_mixture() {
+  Architecture model = tiny(128, false, true);
+  model.experts = {.count = 5, .per_token = 5, .intermediate = 48, .layers = {1}};
   return model;
 }
 
 std::vector<Bf16> random_weights(const Architecture& model) {
   const WeightLayout layout(model);
   std::vector<Bf16> weights = testing::random_bf16(layout.total_bytes / 2, 1, 1 / std::sqrt(model.hidden));
-  const auto make_norm = [&](uint64_t offset, int count) {
-    for (Bf16& weight : std::span(weights).subspan(offset / 2, count)) weight = to_bf16(1 + 3 * to_float(weight));
-  };
-  make_norm(layout.final_norm, model.hidden);
-  for (const WeightLayout::Layer& layer : layout.layers) {
-    for (const uint64_t offset : {layer.attention_norm, layer.mlp_norm}) make_norm(offset, model.hidden);
-    if (!model.qk_norm) continue;
-    for (const uint64_t offset : {layer.q_norm, layer.k_norm}) make_norm(offset, model.head_dim);
-  }
-  if (!model.fp8) return weights;
-
   auto* region = reinterpret_cast<std::byte*>(weights.data());
-  for (const WeightLayout::Layer& layer : layout.layers) {
-    for (const WeightLayout::Matrix& matrix : {layer.qkv, layer.out, layer.gate_up, layer.down}) {
-      for (int row = 0; row < matrix.rows; ++row) {
-        const float deviation = (0.5F + 0.25F * static_cast<float>(row % 4)) / std::sqrt(model.hidden);
-        reinterpret_cast<float*>(region + matrix.scales)[row] =
-            cpu::quantize_row(testing::random_bf16(matrix.width, matrix.values + row, deviation),
-                              reinterpret_cast<Fp8*>(region + matrix.values) + row * matrix.width);
-      }
+  for (const WeightTensor& tensor : layout.tensors) {
+    for (Bf16& weight : std::span(weights).subspan(tensor.offset / 2, tensor.is_norm ? tensor.shape[0] : 0)) {
+      weight = to_bf16(1 + 3 * to_float(weight));
+    }
+    for (int row = 0; tensor.scales && row < tensor.shape[0]; ++row) {
+      const float deviation = (0.5F + 0.25F * static_cast<float>(row % 4)) / std::sqrt(model.hidden);
+      reinterpret_cast<float*>(region + *tensor.scales)[row] =
+          cpu::quantize_row(testing::random_bf16(tensor.shape[1], tensor.offset + row, deviation),
+                            reinterpret_cast<Fp8*>(region + tensor.offset) + row * tensor.shape[1]);
     }
   }
   return weights;
@@ -233,9 +248,11 @@ using CudaBackendTest = testing::GpuTest;
 TEST_F(CudaBackendTest, AgreesOnLlama) { check_seeded_steps(Pair(tiny(128, false, false))); }
 TEST_F(CudaBackendTest, AgreesOnQwen2) { check_seeded_steps(Pair(tiny(64, true, false))); }
 TEST_F(CudaBackendTest, AgreesOnQwen3) { check_seeded_steps(Pair(tiny(128, false, true))); }
+TEST_F(CudaBackendTest, AgreesOnGemma) { check_seeded_steps(Pair(tiny_gemma(256))); }
+TEST_F(CudaBackendTest, AgreesOnAMixtureOfExperts) { check_seeded_steps(Pair(tiny_mixture())); }
 
 TEST_F(CudaBackendTest, AgreesInFp8) {
-  for (Architecture model : {tiny(64, true, false), tiny(128, false, true)}) {
+  for (Architecture model : {tiny(64, true, false), tiny(128, false, true), tiny_gemma(128), tiny_mixture()}) {
     model.fp8 = true;
     EXPECT_THROW(open_gpu(0)->make_backend(model, kLimits), Error) << "its sizes are no multiples of 16";
     if (current_gpu().compute_capability != 90) GTEST_SKIP() << "FP8 needs compute capability 9.0";
