@@ -8,7 +8,8 @@ namespace {
 // A response lists its thoughts, its text and each of its calls as items in that order. A template wants one message.
 Json& assistant_message(Json& messages, bool joins_text) {
   const bool joins = !messages.empty() && messages.back()["role"] == "assistant" &&
-                     (joins_text || (messages.back()["content"] == "" && !messages.back().contains("tool_calls")));
+                     (joins_text || (messages.back()["content"].get_ref<std::string&>().empty() &&
+                                     !messages.back().contains("tool_calls")));
   if (!joins) messages.push_back({{"role", "assistant"}, {"content", ""}});
   return messages.back();
 }

@@ -31,7 +31,12 @@ bool writes_another_syntax(std::string_view chat, ToolFormat format) {
   const size_t value_at = chat.find(kSampleValue);
   const size_t name_at = chat.rfind(kSampleName, value_at);
   if (value_at == std::string_view::npos || name_at == std::string_view::npos) return false;
-  if (format == ToolFormat::kBare) return chat.find_first_of("\"'", name_at) != name_at + kSampleName.size();
+  if (format == ToolFormat::kBare) {
+    const std::string_view before = chat.substr(0, name_at);
+    const std::string_view keys = chat.substr(name_at, value_at - name_at);
+    const bool name_is_a_member = before.substr(0, before.find_last_not_of(" \"'") + 1).ends_with(':');
+    return !name_is_a_member || (keys.find("parameters") == keys.npos && keys.find("arguments") == keys.npos);
+  }
 
   const Plan plan{.tool_format = format};
   AnswerPart part;

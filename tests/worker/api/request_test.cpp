@@ -227,6 +227,8 @@ TEST(Request, AToolFormatIsKnownByHowTheTemplateWritesACall) {
       {"<tool_call>{{ f.name }}<arg_key>key</arg_key><arg_value>{{ f.arguments.key }}</arg_value></tool_call>",
        ToolFormat::kNone},
       {R"({# "parameters": #}[{{ f.name }}(key="{{ f.arguments.key }}") ])", ToolFormat::kNone},
+      {R"({# "parameters": #}<invoke name="{{ f.name }}">{{ f.arguments.key }}</invoke>)", ToolFormat::kNone},
+      {R"({# "parameters": #}{"name": "{{ f.name }}", "args": {{ f.arguments | tojson }} })", ToolFormat::kNone},
       {"[TOOL_CALLS]{{ [f] | tojson }}", ToolFormat::kNone},
   };
   for (const auto& [call, format] : cases) {

@@ -56,6 +56,6 @@ def test_noise_is_valid_and_the_same_with_and_without_a_kill(start, tmp_path):
     assert answers(server, range(STREAMS_PER_KILL), kill=False) == texts[:STREAMS_PER_KILL]
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.slow)])
 def test_a_real_model_gives_only_valid_answers(start, tmp_path, smollm, count):
     serve_and_check(start, tmp_path, smollm, count)
