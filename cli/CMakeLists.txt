@@ -1,7 +1,7 @@
 stoker_program(stoker DESTINATION bin
   SOURCES check.cpp commands.cpp delegate.cpp main.cpp screen.cpp serve_flags.cpp status_view.cpp stopwatch.cpp
           tail.cpp trials.cpp
-  LINK stoker_command_runtime stoker_daemon stoker_snapshot_cli dep::cli11)
+  LINK stoker_command_program stoker_daemon stoker_snapshot_cli dep::cli11)
 stoker_program(stoker-probe SOURCES probe_main.cpp LINK stoker_procfs stoker_ipc)
 add_dependencies(stoker stoker-probe)
 

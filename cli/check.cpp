@@ -10,7 +10,7 @@
 #include "cli/snapshot/criu_check.h"
 #include "cli/status_view.h"
 #include "supervisor/async/loop.h"
-#include "supervisor/instance/placement.h"
+#include "supervisor/instance/devices.h"
 #include "supervisor/policy/routes.h"
 #include "supervisor/process/run_program.h"
 #include "supervisor/runtimes/command/program_files.h"

@@ -17,7 +17,7 @@
 #include "cli/tail.h"
 #include "cli/trials.h"
 #include "supervisor/async/loop.h"
-#include "supervisor/instance/placement.h"
+#include "supervisor/instance/devices.h"
 #include "supervisor/policy/routes.h"
 #include "supervisor/records/control_socket.h"
 #include "supervisor/snapshot/store.h"

@@ -1,1 +1,3 @@
-stoker_library(stoker_async SOURCES job.cpp link.cpp loop.cpp wait.cpp PUBLIC stoker_ipc dep::uv)
+# Tasks run on the EventLoop that their program is linked with: libuv's in stoker_async, or a simulation's.
+stoker_library(stoker_tasks SOURCES job.cpp wait.cpp PUBLIC stoker_ipc)
+stoker_library(stoker_async SOURCES link.cpp loop.cpp PUBLIC stoker_tasks dep::uv)

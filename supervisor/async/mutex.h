@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "base/finally.h"
 #include "supervisor/async/wait.h"
 
 namespace stoker {
@@ -20,18 +19,13 @@ class Mutex {
   using Lock = std::unique_ptr<Mutex, Unlock>;
 
   Task<Lock> lock() {
-    ++waiting_;
-    const Finally done_waiting([this] { --waiting_; });
     while (locked_) co_await unlocked_.wait();
     locked_ = true;
     co_return Lock(this);
   }
 
-  bool has_waiters() const { return waiting_ > 0; }
-
  private:
   bool locked_ = false;
-  int waiting_ = 0;
   Condition unlocked_;
 };
 

@@ -94,7 +94,7 @@ Task<Json> ControlServer::carry_out(const Json& request, int socket, std::vector
     co_await worker->stop();
   } else if (command == "restart") {
     const std::string snapshot = request.value("snapshot", "");
-    co_await worker->restart(snapshot);
+    co_await worker->restart(snapshot, request.value("cold", false));
   } else if (command == "park") {
     co_await worker->park();
   } else if (command == "wake") {
@@ -102,7 +102,7 @@ Task<Json> ControlServer::carry_out(const Json& request, int socket, std::vector
   } else if (command == "migrate") {
     const std::string device = request.at("to");
     const Place target = co_await supervisor_.place_named(device);
-    co_await worker->migrate(target, request.value("force", false));
+    co_await worker->migrate(std::vector(1, target.name()), request.value("force", false));
   } else if (command == "regions") {
     std::vector<RegionHandle> regions = co_await worker->copy_regions();
     Json list = Json::array();
@@ -119,10 +119,7 @@ Task<Json> ControlServer::carry_out(const Json& request, int socket, std::vector
     }
     co_await worker->scale(replicas);
   } else if (command == "snapshot") {
-    const Snapshot snapshot = co_await worker->create_snapshot();
-    Json made{
-        {"id", snapshot.id}, {"worker", worker->config().name}, {"path", snapshot.path}, {"bytes", snapshot.bytes}};
-    co_return made;
+    co_return co_await worker->create_snapshot();
   } else {
     fail_input("this supervisor has no command \"{}\"; is it older than the `stoker` that was run?", command);
   }

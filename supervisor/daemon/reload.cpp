@@ -9,11 +9,6 @@
 namespace stoker {
 namespace {
 
-// The other keys can change under running instances.
-bool same_program(const WorkerConfig& a, const WorkerConfig& b) {
-  return a.engine == b.engine && a.command == b.command && a.device == b.device && a.user == b.user;
-}
-
 const WorkerConfig* find_worker(const Config& config, const std::string& name) {
   const auto found = std::ranges::find(config.workers, name, &WorkerConfig::name);
   return found == config.workers.end() ? nullptr : &*found;
@@ -21,9 +16,9 @@ const WorkerConfig* find_worker(const Config& config, const std::string& name) {
 
 }  // namespace
 
-Task<Json> Supervisor::reload() {
+Task<Json> Supervisor::reload(bool retry_failed) {
   if (host_.config.file.empty()) fail_input("this supervisor was started by `stoker serve`, so it has no file to read");
-  const Mutex::Lock lock = co_await reloading_.lock();
+  const uint64_t number = ++reloads_begun_;
   Task<Config> loading = in_thread([file = host_.config.file] { return load_config(file); });
   Config config = co_await loading;
   if (listener_inherited) config.listen = host_.config.listen;
@@ -32,6 +27,8 @@ Task<Json> Supervisor::reload() {
     fail_input("`listen` has changed to {}, which takes a new supervisor; nothing was changed",
                to_string(config.listen));
   }
+  if (number < reload_in_force_) config = host_.config;  // a newer reload has read the file meanwhile
+  reload_in_force_ = std::max(reload_in_force_, number);
   host_.config = config;
   set_log_style(config.json_logs ? LogStyle::kJson : LogStyle::kText);
   if (on_reload) on_reload();
@@ -42,12 +39,22 @@ Task<Json> Supervisor::reload() {
   for (const std::shared_ptr<Worker>& worker : before) {
     if (find_worker(config, worker->config().name) != nullptr) continue;
     report["removed"].push_back(worker->config().name);
-    co_await dismiss(worker);
+    if (std::erase(workers_, worker) > 0) removed_.push_back(worker);
   }
+  for (const std::shared_ptr<Worker>& worker : std::vector(removed_)) {
+    co_await worker->stop();
+    std::erase(removed_, worker);
+  }
+  // A worker that an earlier reload is still rolling out must not hold up the correction of another.
+  std::ranges::stable_partition(config.workers, [this](const WorkerConfig& wanted) {
+    return std::ranges::none_of(workers_, [&wanted](const auto& worker) {
+      return worker->wanted_config() == wanted && worker->config() != wanted;
+    });
+  });
   std::vector<std::string> failures;
   for (const WorkerConfig& wanted : config.workers) {
     try {
-      const std::string_view outcome = co_await apply(wanted);
+      const std::string_view outcome = co_await apply(wanted, retry_failed);
       report[std::string(outcome)].push_back(wanted.name);
     } catch (const Error& error) {
       failures.emplace_back(error.what());
@@ -59,59 +66,20 @@ Task<Json> Supervisor::reload() {
 }
 
 // Says what it did, as a key of the report.
-Task<std::string_view> Supervisor::apply(const WorkerConfig& wanted) {
+Task<std::string_view> Supervisor::apply(WorkerConfig wanted, bool retry_failed) {
   if (shutting_down_) fail("the supervisor is shutting down");
+  const WorkerConfig* newest = find_worker(host_.config, wanted.name);
+  if (newest == nullptr || *newest != wanted) fail("a newer reload has changed {} again", wanted.name);
   const auto named = [&wanted](const auto& worker) { return worker->config().name == wanted.name; };
   const auto found = std::ranges::find_if(workers_, named);
   if (found == workers_.end()) {
-    const auto added = workers_.emplace_back(std::make_shared<Worker>(host_, wanted));
+    const auto added = workers_.emplace_back(Worker::make(host_, wanted));
     co_await added->start();
     co_return "added";
   }
-  const std::shared_ptr<Worker>& old = *found;
-  if (old->config() == wanted) co_return "unchanged";
-  if (same_program(old->config(), wanted)) {
-    old->reconfigure(wanted);
-  } else {
-    co_await roll(old, std::make_shared<Worker>(host_, wanted));
-  }
-  co_return "changed";
-}
-
-// The old worker serves until the new one is ready if both fit. Otherwise the new one holds requests meanwhile.
-Task<> Supervisor::roll(std::shared_ptr<Worker> old, std::shared_ptr<Worker> successor) {
-  const auto swap = [this](const std::shared_ptr<Worker>& out, const std::shared_ptr<Worker>& in) {
-    std::ranges::replace(workers_, out, in);
-    std::erase(aside_, in);
-    aside_.push_back(out);
-  };
-  const bool wanted_running = old->state() != WorkerState::kStopped;
-  const bool beside = co_await old->has_room_for_a_twin();
-  if (shutting_down_) fail("the supervisor is shutting down");
-  aside_.push_back(successor);
-  std::optional<Error> failure;
-  try {
-    if (!beside) swap(old, successor);
-    const std::shared_ptr<Worker> in_the_way = beside ? nullptr : old;
-    if (wanted_running) co_await successor->start(in_the_way);
-  } catch (const Error& error) {
-    failure = Error(formatted("{}; it keeps its old settings", error.what()));
-  }
-  if (!failure) {
-    if (beside) swap(old, successor);
-    co_await dismiss(old);
-    co_return;
-  }
-  if (!beside) swap(successor, old);
-  if (!shutting_down_ && !beside) co_await old->start(successor);
-  co_await dismiss(successor);
-  throw Error(*failure);
-}
-
-Task<> Supervisor::dismiss(std::shared_ptr<Worker> worker) {
-  if (std::erase(workers_, worker) > 0) aside_.push_back(worker);
-  co_await worker->step_down();
-  std::erase(aside_, worker);
+  const std::shared_ptr<Worker> worker = *found;
+  const bool changed = co_await worker->reload(wanted, retry_failed);
+  co_return changed ? "changed" : "unchanged";
 }
 
 }  // namespace stoker

@@ -10,6 +10,7 @@
 #include "base/install.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "supervisor/instance/serialization.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/process/run_program.h"
 
@@ -111,9 +112,8 @@ Task<> Succession::exec(std::string program, int socket) {
   const Config& config = supervisor_.host().config;
   co_await ask_if_it_can_inherit(program);
   Json report = Json::object();
-  if (!config.file.empty()) report = co_await supervisor_.reload();
-
-  const Mutex::Lock lock = co_await supervisor_.reloading_.lock();
+  reloads_before_ = supervisor_.reloads_begun_ + (config.file.empty() ? 0 : 1);
+  if (!config.file.empty()) report = co_await supervisor_.reload(false);
   const Finally carry_on([this] {
     move_on();
     for (const auto& worker : supervisor_.workers()) worker->freeze(false);
@@ -134,7 +134,7 @@ Task<> Succession::exec(std::string program, int socket) {
 
 void Succession::give_up_if_overtaken() const {
   if (supervisor_.shutting_down()) fail("the supervisor is shutting down");
-  if (supervisor_.reloading_.has_waiters()) fail("a reload is waiting; the supervisor stays as it is");
+  if (supervisor_.reloads_begun_ != reloads_before_) fail("a reload has come meanwhile; the supervisor stays as it is");
 }
 
 std::string Succession::obstacle(Stage stage) const {
@@ -146,7 +146,7 @@ std::string Succession::obstacle(Stage stage) const {
     if (stage == Stage::kStandingStill && !worker->requests_at_rest())
       return formatted("{} has not let go of its requests", worker->config().name);
   }
-  if (control_.conversations() > 1) return "another command is running";
+  if (control_.conversations() > 1 || !supervisor_.removed_.empty()) return "another command is running";
   const size_t requests = stage == Stage::kServing ? 0 : server_.unsaveable();
   return requests == 0 ? "" : formatted("{} requests have not ended, and cannot be carried over", requests);
 }
@@ -184,7 +184,7 @@ void Succession::move_on() {
   for (const auto& worker : supervisor_.workers()) worker->pause_requests(false);
 }
 
-Json Succession::bequeath(const KeepFd& keep) const {
+Json Succession::serialize(const KeepFd& keep) const {
   const Host& host = supervisor_.host();
   Json saved{{"claim", keep(supervisor_.claim_.get())},
              {"control", keep(control_.listener())},
@@ -192,11 +192,11 @@ Json Succession::bequeath(const KeepFd& keep) const {
              {"listen", to_string(host.config.listen)},
              {"listener_inherited", supervisor_.listener_inherited},
              {"listeners", Json::array()},
-             {"host", stoker::bequeath(host, keep)},
+             {"host", stoker::serialize(host, keep)},
              {"workers", Json::array()},
              {"connections", Json::array()}};
   for (const UniqueFd& listener : server_.listeners()) saved["listeners"].push_back(keep(listener.get()));
-  for (const auto& worker : supervisor_.workers()) saved["workers"].push_back(worker->bequeath(keep));
+  for (const auto& worker : supervisor_.workers()) saved["workers"].push_back(worker->serialize(keep));
   for (const HttpServer::Saved& connection : server_.save()) {
     Json each{{"fd", keep(connection.fd)}, {"unread", connection.unread}, {"unsent", connection.unsent}};
     if (connection.exchange != nullptr) {
@@ -211,7 +211,7 @@ Json Succession::bequeath(const KeepFd& keep) const {
 void Succession::become(const std::string& program, int socket, const Json& report) const {
   std::vector<int> kept;
   const KeepFd keep = [&kept](int fd) { return kept.emplace_back(fd); };
-  Json saved = bequeath(keep);
+  Json saved = serialize(keep);
   saved["command"] = keep(socket);
   saved["report"] = report;
   saved["descriptors"] = kept;

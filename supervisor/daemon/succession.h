@@ -52,7 +52,7 @@ class Succession {
   Task<std::string> obstacle_left(Stage stage, Instant deadline) const;
   Task<std::string> try_to_stand_still(Instant deadline);
   void move_on();
-  Json bequeath(const KeepFd& keep) const;
+  Json serialize(const KeepFd& keep) const;
   [[noreturn]] void become(const std::string& program, int socket, const Json& report) const;
 
   Supervisor& supervisor_;
@@ -60,6 +60,7 @@ class Succession {
   ControlServer& control_;
   const Systemd& systemd_;
   bool under_way_ = false;
+  uint64_t reloads_before_ = 0;  // its own among them
 };
 
 }  // namespace stoker

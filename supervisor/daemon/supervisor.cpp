@@ -5,13 +5,13 @@
 #include "base/install.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "supervisor/instance/placement.h"
+#include "supervisor/instance/devices.h"
 
 namespace stoker {
 
 Supervisor::Supervisor(Config config, const StateFolder& state, UniqueFd claim)
     : claim_(claim ? std::move(claim) : state.claim()), host_(std::move(config), state) {
-  for (const WorkerConfig& worker : host_.config.workers) workers_.push_back(std::make_shared<Worker>(host_, worker));
+  for (const WorkerConfig& worker : host_.config.workers) workers_.push_back(Worker::make(host_, worker));
 }
 
 std::shared_ptr<Worker> Supervisor::worker(const std::string& name) const {
@@ -50,7 +50,7 @@ Task<Json> Supervisor::drain(Place place) {
     if (!worker->uses(place)) continue;
     try {
       co_await worker->leave_device();
-      report["moved"].push_back({{"worker", worker->config().name}, {"to", worker->site().place.name()}});
+      report["moved"].push_back({{"worker", worker->config().name}, {"to", worker->placement().place().name()}});
     } catch (const Error& error) {
       failures.emplace_back(error.what());
     }
@@ -71,7 +71,7 @@ Task<> Supervisor::until_shutdown_requested() {
 Task<> Supervisor::stop_all() {
   std::vector<Job> stopping;
   std::vector<std::shared_ptr<Worker>> all = workers_;
-  all.insert(all.end(), aside_.begin(), aside_.end());
+  all.insert(all.end(), removed_.begin(), removed_.end());
   stopping.reserve(all.size());
   for (const auto& worker : all) stopping.emplace_back(worker->stop());
   for (Job& job : stopping) co_await job.join();

@@ -25,7 +25,8 @@ class Supervisor {
   // Reads the config file again and applies what has changed, dropping no request. Gives the workers' names as
   // {"added", "removed", "changed", "unchanged"}. A bad file changes nothing, and a worker that cannot start with its
   // new settings keeps its old ones; either way it throws an Error.
-  Task<Json> reload();
+  // A newer reload does not wait for an older one.
+  Task<Json> reload(bool retry_failed = true);
   std::function<void()> on_reload;  // host().config has been replaced
   bool listener_inherited = false;  // then the file's `listen` does not count
 
@@ -44,16 +45,15 @@ class Supervisor {
  private:
   friend class Succession;
 
-  Task<std::string_view> apply(const WorkerConfig& wanted);
-  Task<> roll(std::shared_ptr<Worker> old, std::shared_ptr<Worker> successor);
-  Task<> dismiss(std::shared_ptr<Worker> worker);
+  Task<std::string_view> apply(WorkerConfig wanted, bool retry_failed);
 
   UniqueFd claim_;
   Host host_;
   WallClock::time_point started_ = WallClock::now();
   std::vector<std::shared_ptr<Worker>> workers_;  // requests keep theirs alive
-  std::vector<std::shared_ptr<Worker>> aside_;    // on their way in or out, during a reload
-  Mutex reloading_;
+  std::vector<std::shared_ptr<Worker>> removed_;  // by a reload, and still stopping
+  uint64_t reloads_begun_ = 0;
+  uint64_t reload_in_force_ = 0;  // the newest that has read a good file
   bool shutting_down_ = false;
   Condition changed_;
 };

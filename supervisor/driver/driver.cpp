@@ -18,6 +18,12 @@ constexpr Duration kQueryTimeout = 10s;
 constexpr size_t kMaxIdleHelpers = 2;           // the one that a call takes, and the spare
 constexpr size_t kTries = kMaxIdleHelpers + 2;  // all the idle ones may have died
 
+// The driver's own answer, unlike a helper that died or hung.
+class DriverRefused : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace
 
 struct Driver::State {
@@ -61,7 +67,7 @@ struct Driver::State {
   Task<typename Call::Answer> call(const Call& call, Duration timeout) {
     const Request request = call;
     Reply reply = co_await exchange(request, timeout);
-    if (const auto* refusal = std::get_if<driver_call::Refusal>(&reply)) throw Error(refusal->reason);
+    if (const auto* refusal = std::get_if<driver_call::Refusal>(&reply)) throw DriverRefused(refusal->reason);
     co_return std::get<typename Call::Answer>(std::move(reply));
   }
 
@@ -70,13 +76,14 @@ struct Driver::State {
       const driver_call::Survey survey;
       inventory = co_await call(survey, kSurveyTimeout);
       why_no_gpus.clear();
+      surveyed = true;
       fill_pool();
     } catch (const Error& error) {
       if (!inventory.gpus.empty()) throw;
       why_no_gpus = inventory.why_no_checkpoint = error.what();
       idle.clear();
+      surveyed = dynamic_cast<const DriverRefused*>(&error) != nullptr;
     }
-    surveyed = true;
   }
 
   std::deque<std::unique_ptr<Helper>> idle;

@@ -21,7 +21,8 @@ class Driver {
   Driver();
   ~Driver();
 
-  // Asked once and remembered. Empty on a host without a working driver, and why_no_gpus() then gives the reason.
+  // The driver's answer is remembered. Empty on a host without a working driver, and why_no_gpus() then gives the
+  // reason.
   Task<std::vector<Gpu>> gpus();
   // The latest answer; none before the first.
   const std::vector<Gpu>& known_gpus() const;

@@ -169,16 +169,7 @@ Task<> answer_request(Supervisor& supervisor, Exchange& exchange) {
   }
   if (!worker && reads && has_path_prefix(path, kModels)) co_return answer_models(supervisor, exchange);
   if (!worker) worker = co_await choose_worker(supervisor, exchange);
-  try {
-    co_await worker->serve(exchange);
-    co_return;
-  } catch (const TurnedAway&) {
-    const auto replaces = [&worker](const auto& other) {
-      return other != worker && other->config().name == worker->config().name;
-    };
-    if (std::ranges::none_of(workers, replaces)) throw;
-  }
-  co_await answer_request(supervisor, exchange);
+  co_await worker->serve(exchange);
 }
 
 }  // namespace stoker

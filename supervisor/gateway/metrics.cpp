@@ -5,7 +5,7 @@
 
 #include "base/format.h"
 #include "base/json.h"
-#include "supervisor/policy/lifecycle.h"
+#include "supervisor/service/state.h"
 
 namespace stoker {
 namespace {

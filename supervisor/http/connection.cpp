@@ -41,7 +41,7 @@ Task<> run_handler(std::function<Task<>(Exchange&)> handler, Exchange& exchange,
 }
 
 // False if none has begun to arrive within `patience`, or before the server began to close.
-Task<bool> next_request_begins(Stream& client, const Service& service, Duration patience) {
+Task<bool> next_request_begins(Stream& client, const ServerContext& service, Duration patience) {
   const auto stirred = [&] { return !client.input().empty() || client.input_ended() || service.closing; };
   co_await client.changed().until(stirred, after(patience));
   while (service.paused && !client.input().starts_with(service.urgent)) co_await client.changed().wait();
@@ -50,7 +50,7 @@ Task<bool> next_request_begins(Stream& client, const Service& service, Duration 
 }
 
 // True if the connection can carry another.
-Task<bool> serve_request(Connection& connection, const Service& service) {
+Task<bool> serve_request(Connection& connection, const ServerContext& service) {
   Stream& client = connection.stream;
   MessageReader reader(client, MessageReader::Kind::kRequest, service.limits.max_header_bytes);
   std::optional<HttpError> malformed;
@@ -81,7 +81,7 @@ Task<bool> serve_request(Connection& connection, const Service& service) {
 
 }  // namespace
 
-Task<> serve_connection(Connection& connection, const Service& service) {
+Task<> serve_connection(Connection& connection, const ServerContext& service) {
   Stream& client = connection.stream;
   for (Duration patience = service.limits.read_timeout;; patience = service.limits.idle_timeout) {
     const bool begun = co_await next_request_begins(client, service, patience);

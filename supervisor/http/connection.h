@@ -9,7 +9,7 @@
 namespace stoker {
 
 // What a server's connections share. It outlives them.
-struct Service {
+struct ServerContext {
   Limits limits;
   std::function<Task<>(Exchange&)> handler;
   // After changing one of these, notify each stream.
@@ -26,7 +26,7 @@ struct Connection {
 };
 
 // Serves requests one after another until the connection should be closed.
-Task<> serve_connection(Connection& connection, const Service& service);
+Task<> serve_connection(Connection& connection, const ServerContext& service);
 
 // Answers with `error` where there is no request to answer, and ends when the connection can be closed.
 Task<> turn_away(Stream& client, HttpError error);

@@ -61,7 +61,7 @@ class HttpServer {
   Task<> serve(UniqueFd socket, std::string unread = {}, std::string unsent = {}, Handler handler = {});
   void notify_clients();
 
-  Service service_;
+  ServerContext service_;
   uint16_t port_;
   bool loopback_only_;
   std::unordered_set<Connection*> clients_;  // each belongs to a job in `serving_`

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "config/config.h"
 #include "supervisor/driver/driver.h"
-#include "supervisor/memory/rooms.h"
+#include "supervisor/instance/gate.h"
+#include "supervisor/instance/instances.h"
+#include "supervisor/memory/device_budget.h"
 #include "supervisor/records/event_log.h"
 #include "supervisor/records/state_folder.h"
 #include "supervisor/snapshot/store.h"
@@ -20,11 +23,11 @@ struct Host {
         snapshots(folder.snapshots()),
         events(folder.events()),
         parking(config, folder.parked()),
-        rooms(config, driver, parking) {}
+        budget(config, driver, parking) {}
 
-  // Where a region of that name is kept for a worker on that site.
-  RegionStore& store_for(const std::string& region, Site& site) {
-    return region.starts_with("shared/") ? shared_regions : site.regions;
+  // Where a region of that name is kept for a worker with that placement.
+  RegionStore& store_for(const std::string& region, Placement& placement) {
+    return region.starts_with("shared/") ? shared_regions : placement.regions;
   }
 
   Config config;
@@ -33,29 +36,33 @@ struct Host {
   EventLog events;
   Driver driver;
   ParkStore parking;
-  Rooms rooms;
+  DeviceBudget budget;
   RegionStore shared_regions;
 };
 
-// What the parts of one worker share. It outlives the worker's instances.
+// What the parts of one version of a worker share. It outlives the version's instances.
 struct WorkerContext {
-  WorkerContext(Host& owner, WorkerConfig initial)
-      : host(owner), config(std::move(initial)), log(owner.state.log(config.name)), site(owner.rooms.make_site()) {
-    if (config.device.starts_with("cpu")) site->place.cpu = config.device;
-  }
-
-  const Place& place() const { return site->place; }
+  const Place& place() const { return placement->place(); }
   const std::optional<Gpu>& gpu() const { return place().gpu; }
   std::string device() const { return place().name(); }
   // As the `device` key spells it.
-  const std::string& wanted_device() const { return moved_to.empty() ? config.device : moved_to; }
+  const std::string& wanted_device() const { return moved_to.empty() ? config.device : moved_to.front(); }
 
   Host& host;
-  WorkerConfig config;
-  LogFile log;
-  std::shared_ptr<Site> site;  // its place is the CPU until one has been chosen
-  std::string moved_to;
-  Job turn;  // holds its turn at the device's memory, while a replica takes what was made free
+  const WorkerConfig& config;
+  std::vector<std::string>& moved_to;
+  const WallClock::time_point& snapshots_from;
+  Instances& instances;
+  Gate& gate;
+  std::shared_ptr<LogFile> log;
+  std::shared_ptr<Placement> placement;  // on the CPU until a device has been chosen
+  std::string files_digest;              // the same for two versions that read the same files
+  Duration usual_readiness{};            // how long a restored copy takes to get ready; at first, a cold start's time
+  Job reservation;                       // held while a replica takes the memory that was made free for it
 };
+
+// For an exec: notes that a descriptor must outlive it, and gives the number to record; takes that descriptor back.
+using KeepFd = std::function<int(int fd)>;
+using TakeFd = std::function<UniqueFd(int number)>;
 
 }  // namespace stoker

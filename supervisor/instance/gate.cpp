@@ -10,7 +10,7 @@ namespace stoker {
 void Gate::Leave::operator()(Gate* gate) const {
   if (serial < gate->first_unmarked_) --gate->marked_;
   gate->last_left_ = Clock::now();
-  if (--gate->inside_ == 0) gate->changed_.notify_all();
+  if (--gate->inside_ == 0) gate->on_change();
 }
 
 void Gate::set(Admission admission, std::string refusal) {
@@ -21,16 +21,10 @@ void Gate::set(Admission admission, std::string refusal) {
   changed_.notify_all();
 }
 
-void Gate::turn_away(bool turning_away) {
-  turning_away_ = turning_away;
-  changed_.notify_all();
-}
-
 Task<Gate::Pass> Gate::enter(Instant arrived, Duration hold) {
-  ++waiting_;
+  if (++waiting_ == 1 && admission_ == Admission::kHold) on_change();
   const Finally done_waiting([this] { --waiting_; });
-  while (admission_ == Admission::kHold && !turning_away_) co_await changed_.wait(check_hold(arrived, hold));
-  if (turning_away_) throw TurnedAway(503, "the worker has been removed", "worker_unavailable");
+  while (admission_ == Admission::kHold) co_await changed_.wait(check_hold(arrived, hold));
   if (admission_ == Admission::kRefuse) throw HttpError(503, refusal_, "worker_unavailable");
   ++inside_;
   co_return Pass(this, Leave{next_serial_++});

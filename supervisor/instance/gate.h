@@ -1,19 +1,16 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "supervisor/async/wait.h"
 #include "supervisor/http/message.h"
-#include "supervisor/policy/lifecycle.h"
 
 namespace stoker {
 
-// The request has not been touched, and whatever has taken its worker's place may serve it.
-class TurnedAway : public HttpError {
- public:
-  using HttpError::HttpError;
-};
+// What happens to a request that arrives.
+enum class Admission : uint8_t { kServe, kHold, kRefuse };
 
 // Where a worker's requests wait while it is down. It must outlive them.
 class Gate {
@@ -26,11 +23,6 @@ class Gate {
   using Pass = std::unique_ptr<Gate, Leave>;  // held while the request is being served
 
   void set(Admission admission, std::string refusal);
-  Admission admission() const { return admission_; }
-  const std::string& refusal() const { return refusal_; }
-
-  // While this is set, those that would enter are TurnedAway. Those inside are served as before.
-  void turn_away(bool turning_away);
 
   // Waits until the gate is open. Throws an HttpError if it refuses or the hold runs out.
   Task<Pass> enter(Instant arrived, Duration hold);
@@ -49,13 +41,11 @@ class Gate {
   bool has_marked() const { return marked_ > 0; }
   Instant last_left() const { return last_left_; }
 
-  // Notified when the admission changes and when the last request has left.
-  Condition& changed() { return changed_; }
+  std::function<void()> on_change;  // the first request has begun to wait, or the last has left
 
  private:
   Admission admission_ = Admission::kRefuse;
   std::string refusal_;
-  bool turning_away_ = false;
   Instant closed_at_;
   Instant last_left_;
   size_t waiting_ = 0;

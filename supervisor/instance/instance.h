@@ -1,38 +1,27 @@
 #pragma once
 
-#include <deque>
 #include <functional>
-#include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "base/phases.h"
 #include "ipc/worker_protocol.h"
-#include "supervisor/async/job.h"
-#include "supervisor/async/link.h"
-#include "supervisor/instance/context.h"
-#include "supervisor/instance/inheritance.h"
-#include "supervisor/instance/output_reader.h"
-#include "supervisor/policy/remap.h"
-#include "supervisor/process/sandbox.h"
-#include "supervisor/snapshot/dump.h"
+#include "supervisor/async/wait.h"
+#include "supervisor/process/exit_status.h"
 
 namespace stoker {
 
 struct Death {
   Instant noticed;
   bool planned = false;              // the supervisor had no more use for the instance
+  bool was_serving = false;          // it was a replica, and took requests
   std::string cause;                 // empty if the exit status is all that is known
   std::optional<Fault::Kind> fault;  // if the instance raised it itself
   std::optional<ExitStatus> status;  // comes a little later
   size_t requests = 0;               // those that it had
 };
 
-// One process tree of a worker, from its start to its reaping: the steps that every kind of worker takes, with hooks
-// for what differs. Each step throws an Error that says why if the instance dies or a deadline passes, and the instance
-// is of no use after that.
+// One running copy of a worker's program, as the controller sees it. ProcessInstance gives it real processes.
 class Instance {
  public:
   enum class Role : uint8_t {
@@ -44,149 +33,61 @@ class Instance {
     kResting,  // a replica of a parked worker
   };
 
-  Instance(WorkerContext& context, Role role, std::shared_ptr<Site> site);
-  Instance(Instance&&) = delete;
-  virtual ~Instance();
+  enum class State : uint8_t {
+    kStarting,   // it runs, and an operation is working on it
+    kSuspended,  // it is checkpointed, and an operation is working on it
+    kReady,      // it runs in its role
+    kParked,     // it is checkpointed, and waits in its role
+    kDraining,   // it finishes its requests, and gets no more
+    kEnding,     // its exit is expected
+    kDying,      // its last messages are being read
+    kDead,
+    kExited,  // its exit status is known
+    kGone,    // every process has been reaped
+  };
 
-  // Launches the program and waits until it is warm.
-  Task<> start(Phases& phases);
-  // Brings back a snapshot's processes, suspended.
-  Task<> restore(Snapshot snapshot, Phases& phases);
-  // Detaches the regions and has the driver checkpoint the processes, which then hold no GPU memory.
-  Task<> suspend(Phases& phases);
-  // It comes back on the worker's site, wherever it was before.
-  Task<> resume(Phases& phases);
-  // Writes a suspended instance to the store, which ends it. The regions and processes are filled in here.
-  Task<Snapshot> dump(DumpRequest request);
-  Task<std::string> run_canary();
+  explicit Instance(Role initial_role) : role(initial_role) {}
+  Instance(Instance&&) = delete;
+  virtual ~Instance() = default;
 
   // From now on requests may be given to it.
   virtual void enlist() = 0;
-  // Gives it no more requests, and waits until those it has are finished or handed over.
-  virtual Task<> withdraw() = 0;
+  // Waits until the requests that it has are finished or handed over.
+  virtual Task<> withdraw(Instant deadline) = 0;
+  // Checkpoints a replica of a worker that is being parked. Throws an Error if that cannot be done.
+  virtual Task<> rest() = 0;
   // Ends it in the way that its program expects, whatever requests it has.
-  virtual Task<> end_gracefully();
-  // Empty if suspend() can be expected to work and be undone.
-  virtual Task<std::string> why_no_checkpoint();
+  virtual Task<> end_gracefully() = 0;
+  virtual void kill() = 0;
+  virtual std::vector<std::string> last_lines() const = 0;
 
-  // For an exec of the supervisor. inherit() takes the place of start().
-  virtual bool can_be_bequeathed() const;
-  virtual Json bequeath(const KeepFd& keep) const;
-  virtual void inherit(const Json& saved, const TakeFd& take);
+  State state() const { return state_; }
+  // A state from kEnding on is never left for an earlier one.
+  void set_state(State next);
+  bool alive() const { return state_ < State::kDead; }
+  bool in_place() const { return state_ == State::kReady || state_ == State::kParked; }
+  bool suspended() const { return state_ == State::kSuspended || state_ == State::kParked; }
+  bool leaving() const { return state_ == State::kDraining || state_ == State::kEnding; }
+  // Waits for kExited or kGone. False if the deadline came first.
+  Task<bool> until(State state, Instant deadline);
 
-  // Ends it at once, as planned.
-  void kill();
-  // These wait for the exit status, and for every process to be reaped. False if the deadline came first.
-  Task<bool> until_exited(Instant deadline);
-  Task<bool> until_gone(Instant deadline);
-
-  bool alive() const { return !death_; }
-  bool gone() const { return gone_; }
-  bool suspended() const { return suspended_; }
-  const Death& death() const { return death_.value(); }
-  std::string describe_death() const;  // "pid 12 was killed by SIGKILL"
-  std::vector<std::string> last_lines() const;
   pid_t pid() const { return pid_; }  // 0 until it has a process
-  std::vector<pid_t> pids() const;
-  Instant created() const { return created_; }
-  const Sandbox* sandbox() const { return sandbox_.get(); }
-  const Site& site() const { return *site_; }
-  bool uses_region(const std::string& name) const { return region_names_.contains(name); }
+  const Death& death() const { return death_; }
+  std::string describe_death() const;  // "pid 12 was killed by SIGKILL"
 
-  // The owner's notes.
   Role role;
-  bool in_place = false;       // it has taken up its role, and no operation is working on it
-  bool leaving = false;        // it is being withdrawn
-  uint64_t resting_bytes = 0;  // of private RAM, when it became a spare or began to rest
-  std::string expected_canary;
-  std::function<void()> on_death;  // called from anywhere, so it must destroy nothing
+  std::function<void()> on_change;  // called from anywhere, so it must destroy nothing
 
  protected:
-  static Launch with_worker_channel(Launch launch);
-
-  virtual Task<> before_start();
-  virtual Launch prepare_launch() = 0;
-  // The UUIDs of the GPUs that a new process would see.
-  virtual std::vector<std::string> visible_gpus() const;
-  // The TCP port for this copy to listen on, or 0.
-  virtual uint16_t port() { return 0; }
-  // It has processes: new ones, or restored and still suspended.
-  virtual void on_spawned(Sandbox& sandbox, bool restored) = 0;
-  virtual Task<> until_warm() = 0;
-  virtual Task<> before_suspend();
-  virtual Task<> before_resume();
-  virtual Task<> after_resume();
-  virtual Task<std::vector<pid_t>> find_gpu_processes() = 0;
-  virtual Task<std::string> canary() = 0;
-  virtual void on_line(const std::string& /*line*/) {}
-  // Takes in the messages that a dying instance had already sent.
-  virtual void drain_messages() {}
-  // The three moments of a death: it is noticed, the exit status is known, every process has been reaped.
-  virtual void on_noticed(Death& /*death*/) {}
-  virtual void on_exited(Death& /*death*/) {}
-  virtual void on_gone() {}
-
-  // Ends it as a failure. The first cause stands.
-  void die(std::string cause, std::optional<Fault::Kind> fault = std::nullopt);
-  // Its exit from now on is no failure.
-  void expect_exit() { exit_expected_ = true; }
-  void signal(int number);
-  // What a step is waiting for, to be said if its time runs out.
-  void set_holdup(std::string holdup) { holdup_ = std::move(holdup); }
-  // Runs a step until it ends, the instance dies or the time is up. `what` follows "it did not".
-  Task<> guard(Task<> step, Duration limit, std::string what);
-
-  WorkerContext& context() const { return context_; }
-  Condition& changed() { return changed_; }
-  bool uses_library() const { return uses_library_; }
-  bool said_warm() const { return said_warm_; }
-
- private:
-  void adopt(std::unique_ptr<Sandbox> sandbox, bool restored);
-  void watch(std::unique_ptr<Sandbox> sandbox, UniqueFd channel, UniqueFd output);
-  Task<> spawn_and_warm(Phases& phases);
-  Task<> spawn_restored(const Snapshot& snapshot, Phases& phases);
-  Task<> checkpoint_gpu_processes();
-  Task<> detach();
-  Task<> attach(Phases& phases);
-  Task<> await_end();
-  Task<> throw_death();
-  RegionStore& store_for(const std::string& region) const { return context_.host.store_for(region, *site_); }
-
-  // library_link.cpp: the supervisor's side of the worker library
-  void receive(FromWorker message);
-  void require_budget(const RegionHandle& region) const;
-  Task<> grant(RegionRequest request);
-  void hold_lifeline(UniqueFd lifeline);
-  Task<> watch_lifeline(UniqueFd lifeline);
-
-  WorkerContext& context_;
-  std::shared_ptr<Site> site_;
-  GpuView gpus_;
-  Instant created_ = Clock::now();
   pid_t pid_ = 0;
-  std::vector<pid_t> gpu_pids_;
-  std::set<std::string> region_names_;
-  std::string holdup_;
-  bool uses_library_ = false;
-  bool said_warm_ = false;
-  bool attached_ = true;
-  bool suspended_ = false;
-  bool exit_expected_ = false;
-  bool dying_ = false;
-  bool exited_ = false;
-  bool gone_ = false;
-  std::optional<Death> death_;
-  std::optional<Fault> fault_;
+  Death death_;
   Condition changed_;
 
-  std::unique_ptr<Sandbox> sandbox_;
-  std::optional<Link> link_;
-  std::optional<OutputReader> output_;
-  JobSet grants_;
-  UniqueFd lifeline_fd_;
-  Job lifeline_;
-  Job undertaker_;
+ private:
+  State state_ = State::kStarting;
 };
+
+// As status shows it: a spare of any kind is a "standby".
+std::string_view to_string(Instance::Role role);
 
 }  // namespace stoker

@@ -5,11 +5,11 @@
 #include "base/finally.h"
 #include "base/overloaded.h"
 #include "ipc/lifeline.h"
-#include "supervisor/instance/instance.h"
+#include "supervisor/instance/process_instance.h"
 
 namespace stoker {
 
-void Instance::receive(FromWorker message) {
+void ProcessInstance::receive(FromWorker message) {
   const Overloaded handle{
       [this](const Hello& hello) {
         if (hello.version > kWorkerProtocolVersion) {
@@ -18,24 +18,24 @@ void Instance::receive(FromWorker message) {
                                    hello.version, kWorkerProtocolVersion)};
           die("");
         }
-        uses_library_ = true;
+        if (library_ == Library::kUnused) library_ = Library::kWarmingUp;
       },
       [this](RegionRequest& request) { grants_.spawn(grant(std::move(request))); },
       [this](RegionCommit& commit) {
         RegionStore& store = store_for(commit.region.name);
-        if (&store == &site_->regions) require_budget(commit.region);
+        if (&store == &placement_->regions) require_budget(commit.region);
         if (alive()) store.commit(std::move(commit.region), this);
       },
       [this](Warm& warm) {
-        said_warm_ = true;
+        library_ = Library::kAttached;
         hold_lifeline(std::move(warm.lifeline));
       },
       [this](const Detached&) {
-        attached_ = false;
+        library_ = Library::kDetached;
         hold_lifeline({});
       },
       [this](Attached& attached) {
-        attached_ = true;
+        library_ = Library::kAttached;
         hold_lifeline(std::move(attached.lifeline));
       },
       [this](Fault& fault) {
@@ -47,14 +47,14 @@ void Instance::receive(FromWorker message) {
   changed_.notify_all();
 }
 
-void Instance::require_budget(const RegionHandle& region) const {
-  const std::optional<uint64_t> left = context_.host.rooms.budget_left(site_->place);
+void ProcessInstance::require_budget(const RegionHandle& region) const {
+  const std::optional<uint64_t> left = context_.host.budget.budget_left(placement_->place());
   if (!left || region.bytes <= *left) return;
   fail("its region {} needs {}, and {} has {} left of its budget", region.name, format_bytes(region.bytes),
-       site_->place.name(), format_bytes(*left));
+       placement_->place().name(), format_bytes(*left));
 }
 
-Task<> Instance::grant(RegionRequest request) {
+Task<> ProcessInstance::grant(RegionRequest request) {
   if (!alive()) co_return;
   RegionStore& store = store_for(request.name);
   try {
@@ -70,12 +70,12 @@ Task<> Instance::grant(RegionRequest request) {
   }
 }
 
-void Instance::hold_lifeline(UniqueFd lifeline) {
+void ProcessInstance::hold_lifeline(UniqueFd lifeline) {
   lifeline_fd_ = std::move(lifeline);
   lifeline_ = lifeline_fd_ ? Job(watch_lifeline(duplicate(lifeline_fd_.get()))) : Job();
 }
 
-Task<> Instance::watch_lifeline(UniqueFd lifeline) {
+Task<> ProcessInstance::watch_lifeline(UniqueFd lifeline) {
   std::stop_source stop;
   const Finally end_thread([&stop] { stop.request_stop(); });
   Task<bool> watching =

@@ -14,11 +14,12 @@ RequestId Dispatcher::submit(Parse source, Client& client) {
   return id;
 }
 
-void Dispatcher::inherit(Request request, Client& client) {
+RequestId Dispatcher::inherit(Request request, Client& client) {
   request.client = &client;
-  const RequestId id = request.id;
+  const RequestId id = request.id = request.source.request = next_request_++;
   requests_[id] = std::move(request);
   dispatch();
+  return id;
 }
 
 void Dispatcher::set_paused(bool paused) {
@@ -37,13 +38,6 @@ void Dispatcher::cancel(RequestId id) {
   request->client = nullptr;
   recall(*request);
   dispatch();
-}
-
-void Dispatcher::abort_all(int status, const std::string& message, bool parsed_only) {
-  for (auto next = requests_.begin(); next != requests_.end();) {
-    Request& request = (next++)->second;
-    if (request.parsed() || !parsed_only) abort(request, status, message);
-  }
 }
 
 void Dispatcher::add_engine(EngineId id, std::shared_ptr<PageLedger> ledger, int max_sequences, Send send) {

@@ -39,8 +39,6 @@ class Dispatcher {
   // The client must stay until its last call or cancel().
   RequestId submit(Parse source, Client& client);
   void cancel(RequestId id);
-  // Ends every request, or only those whose prompts have been tokenized.
-  void abort_all(int status, const std::string& message, bool parsed_only = false);
 
   void add_engine(EngineId id, std::shared_ptr<PageLedger> ledger, int max_sequences, Send send);
   // Begins a planned hand-over: the engine gets no more work and gives back what it has.
@@ -66,8 +64,8 @@ class Dispatcher {
   void set_paused(bool paused);
   bool at_rest() const;
   const Request& request(RequestId id) const { return requests_.at(id); }
-  // Takes over a request that another dispatcher had at rest. It keeps its id, which no new one gets.
-  void inherit(Request request, Client& client);
+  // Takes over a request that another dispatcher had.
+  RequestId inherit(Request request, Client& client);
   RequestId next_id() const { return next_request_; }
   void skip_to(RequestId id) { next_request_ = id; }
 

@@ -40,7 +40,8 @@ std::vector<std::string> PageLedger::keys() const {
   return found;
 }
 
-// A key holds a serial that is older than its own, so none that a key holds is given out again.
+// A page's key contains the serial of the page before it, which was published earlier and so has a lower serial.
+// Going on from the highest serial therefore never reuses one that an inherited key refers to.
 void PageLedger::inherit(std::vector<std::pair<std::string, Published>> publications) {
   for (auto& [key, published] : publications) {
     Page& page = pages_.at(published.page);
@@ -93,7 +94,8 @@ PageRefs& PageRefs::operator=(PageRefs&& other) noexcept {
 }
 
 PageRefs::~PageRefs() {
-  // Last page first: a prefix is then evicted from its end, and what remains of it can still be found.
+  // Pages are evicted in the order of their release. Releasing the last page first leaves the start of a prefix
+  // cached longest, and a prefix can only be looked up from its start.
   for (auto page = pages_.rbegin(); page != pages_.rend(); ++page) ledger_->release(*page);
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -19,6 +20,7 @@ class PageLedger {
   struct Published {
     int32_t page = 0;
     uint64_t serial = 0;  // unique to this publication, so that a key can name the page before it
+    static auto fields(auto& m) { return std::tie(m.page, m.serial); }
   };
 
   // Manages the pages from `first_page` up to `page_count`.

@@ -45,6 +45,7 @@ struct Sequence {
   SequencePages kv;
 
   bool on_engine() const { return state == State::kRunning || state == State::kStopping; }
+  static auto fields(auto& m) { return std::tie(m.journal, m.most_tokens, m.has_run, m.finished); }
 };
 
 // A request's journal: all that a successor needs to carry on with it.
@@ -71,6 +72,7 @@ struct Request {
   int faults_alone = 0;  // those of them during its trial
 
   bool parsed() const { return !sequences.empty(); }
+  static auto fields(auto& m) { return std::tie(m.source, m.plan, m.cache_salt, m.streamed, m.sequences); }
 };
 
 }  // namespace stoker

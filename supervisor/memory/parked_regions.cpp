@@ -35,11 +35,11 @@ Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Durati
   const uint64_t generation = regions_.generation();
   const uint64_t bytes = entry.saved_bytes();
   if (bytes > 0) {
-    const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());
+    const std::shared_ptr<Copier> copier = store_.copiers().of(gpu_uuid());
     if (!entry.copy || entry.copy->ram_bytes() < bytes) {
       entry.copy.reset();
       entry.copy = co_await store_.allocate(std::min(region.bytes, bytes + bytes / 4));  // a cache grows
-      entry.copy->pin_for(place_.gpu_uuid());
+      entry.copy->pin_for(gpu_uuid());
     }
     entry.copy->begin_writing();
     co_await copier->copy(std::move(region), entry.copy->handle(), entry.spans, timeout);
@@ -74,7 +74,7 @@ Task<> ParkedRegions::evict() {
   } catch (const Error&) {
     close();  // no thread could be started
   }
-  store_.copiers().of(place_.gpu_uuid())->note_freed(evicted_bytes());
+  store_.copiers().of(gpu_uuid())->note_freed(evicted_bytes());
 }
 
 // One at a time: an allocation may have to wait for the driver to zero what a park has freed, and would hold up the
@@ -83,7 +83,7 @@ Task<> ParkedRegions::restore(Duration timeout, std::function<void()> on_allocat
   const Finally at_the_latest(on_allocated);
   const uint64_t generation = regions_.generation();
   const Instant began = Clock::now();
-  const std::shared_ptr<Copier> copier = store_.copiers().of(place_.gpu_uuid());
+  const std::shared_ptr<Copier> copier = store_.copiers().of(gpu_uuid());
   last_load_ = {};
   for (const std::string& name : largest_copy_first()) {
     Entry& entry = entries_.at(name);
@@ -112,7 +112,7 @@ void ParkedRegions::inherit(Entry entry) {
 
 void ParkedRegions::pin() {
   for (const auto& [name, entry] : entries_) {
-    if (entry.copy) entry.copy->pin_for(place_.gpu_uuid());
+    if (entry.copy) entry.copy->pin_for(gpu_uuid());
   }
 }
 

@@ -18,7 +18,7 @@ struct Extent {
   uint64_t bytes = 0;
 };
 
-// The host's copies of one site's regions. They are kept after a wake: a read-only region then need not be copied
+// The host's copies of one placement's regions. They are kept after a wake: a read-only region then need not be copied
 // again, and a writable one finds its room pinned.
 class ParkedRegions {
  public:
@@ -36,8 +36,8 @@ class ParkedRegions {
     Duration time{};
   };
 
-  ParkedRegions(ParkStore& store, RegionStore& regions, const Place& place)
-      : store_(store), regions_(regions), place_(place) {}
+  ParkedRegions(ParkStore& store, RegionStore& regions, const std::vector<Place>& devices)
+      : store_(store), regions_(regions), devices_(devices) {}
 
   // Copies those parts of a resident region, which nothing may be writing. It does nothing if the region has gone.
   Task<> save(std::string name, std::vector<Extent> extents, Duration timeout);
@@ -57,11 +57,12 @@ class ParkedRegions {
   const Load& last_load() const { return last_load_; }
 
  private:
+  std::string gpu_uuid() const { return devices_.front().gpu_uuid(); }
   std::vector<std::string> largest_copy_first() const;
 
   ParkStore& store_;
   RegionStore& regions_;
-  const Place& place_;
+  const std::vector<Place>& devices_;
   std::map<std::string, Entry> entries_;
   Load last_load_;
 };

@@ -18,8 +18,6 @@ class RegionMover {
   Task<RegionHandle> clone(RegionHandle region);
   Task<> copy(RegionHandle from, RegionHandle to, std::vector<Span> spans);
 
-  bool went_through_host() const { return through_host_; }
-
  private:
   Task<UniqueFd> transfer(RegionHandle from, RegionHandle to, std::vector<Span> spans);
   Task<UniqueFd> relay(RegionHandle from, RegionHandle to, std::vector<Span> spans);

@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 
 #include "base/error.h"
 #include "base/units.h"
+#include "supervisor/async/job.h"
 #include "supervisor/async/loop.h"
 #include "supervisor/process/init_process.h"
 #include "supervisor/process/sandbox.h"
@@ -48,6 +50,14 @@ class Capture {
   std::string text_;
 };
 
+// A download has no deadline, so one that a signal has stopped is continued.
+Task<> keep_running(Sandbox& sandbox) {
+  while (true) {
+    co_await sleep_for(std::chrono::seconds(5));
+    sandbox.signal(SIGCONT);
+  }
+}
+
 }  // namespace
 
 Task<ProgramResult> run_program(std::vector<std::string> argv, Instant deadline, RunOptions options) {
@@ -73,6 +83,7 @@ Task<ProgramResult> run_program(std::vector<std::string> argv, Instant deadline,
     sandbox->kill();
   });
   limit.set(deadline);
+  const Job continuing(keep_running(*sandbox));
   const ExitStatus status = co_await sandbox->exited();
   if (late) fail("{} did not finish within {}", launch.argv.front(), format_duration(deadline - start));
   co_return ProgramResult{status, output.finish(), errors.finish()};

@@ -12,7 +12,7 @@
 
 namespace stoker {
 
-// The story of bringing up one instance.
+// One attempt to bring up an instance: why, how it may be done, and what happened.
 struct Attempt {
   enum class Cause : uint8_t { kStart, kDeath, kRestart, kScale, kUpkeep, kWake, kMigrate };
 
@@ -21,6 +21,8 @@ struct Attempt {
 
   Cause cause;
   pid_t replaces;
+  bool snapshot_first = false;  // a cold start writes the missing snapshot, and gives its first copy
+  std::string only_snapshot;    // the id of one to restore, in place of all other routes
   Phases phases;
   Route route = Route::kCold;  // the one that worked
   std::string snapshot;        // the id of the one it came from, if any

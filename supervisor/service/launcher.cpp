@@ -2,130 +2,103 @@
 
 #include "supervisor/service/launcher.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <array>
-#include <cmath>
 
-#include "base/json.h"
+#include "base/hash.h"
 #include "base/text.h"
+#include "supervisor/instance/serialization.h"
 #include "supervisor/snapshot/criu.h"
+#include "supervisor/snapshot/dependencies.h"
 
 namespace stoker {
 namespace {
 
-bool is_spare(Route route) { return route == Route::kStandby || route == Route::kParked; }
+using Cause = Attempt::Cause;
+using Role = Instance::Role;
 
-Task<> ask_about_criu(std::string& why_not) { why_not = co_await why_no_snapshots(); }
+// A file that has gone is given this long to come back as it was, as a deployment may be replacing it.
+constexpr Duration kMissingFilePatience = std::chrono::seconds(5);
+
+bool is_spare(Route route) { return route == Route::kStandby || route == Route::kParked; }
 
 }  // namespace
 
-Task<Claim> Launcher::bring_up(Instance::Role role, Attempt& attempt, bool snapshot_first) {
-  if (role == Instance::Role::kActive) {
-    Claim roused = co_await take_resting(attempt);
-    if (roused) co_return roused;
-  }
-  std::optional<Error> last_error;
-  for (const Route route : order()) {
-    if (is_spare(route) && role != Instance::Role::kActive) continue;
-    if (!is_spare(route)) co_await prepare(attempt.phases, role == Instance::Role::kActive);
-    // The store is looked at anew each time, as others may write to it.
-    if (std::string why = route == Route::kSnapshot ? why_impossible(route) : why_unavailable(route); !why.empty()) {
-      attempt.skipped.emplace_back(route, std::move(why));
-      continue;
-    }
-    try {
-      Claim claim = co_await take(route, role, attempt, snapshot_first);
-      if (!claim && route == Route::kCold) {
-        attempt.skipped.clear();
-        co_return co_await bring_up(role, attempt, snapshot_first);
-      }
-      if (!claim) continue;
-      attempt.route = route;
-      for (const auto& [other, time] : times_) {
-        const auto is_other = [other](const auto& entry) { return entry.first == other; };
-        if (other < route && context_.config.recovery.empty() && std::ranges::none_of(attempt.skipped, is_other)) {
-          attempt.skipped.emplace_back(other, formatted("it has been slower, at {}", format_duration(time)));
-        }
-      }
-      co_return claim;
-    } catch (const Error& error) {
-      attempt.phases.end(formatted("failed_{}", to_string(route)));
-      attempt.skipped.emplace_back(route, error.what());
-      if (route != Route::kCold) {
-        log_warning("{}: the {} route failed: {}; trying the next", context_.config.name, to_string(route),
-                    error.what());
-      }
-      last_error = error;
-    }
-  }
-  throw Error(last_error.value());  // the cold route is always tried
-}
-
-// The replicas that a park has put to rest come first, whatever `recovery` says.
-Task<Claim> Launcher::take_resting(Attempt& attempt) {
-  while (!crew_.in_place(Instance::Role::kResting).empty()) {
-    try {
-      Claim claim = co_await rouse(attempt.phases);
-      attempt.route = Route::kParked;
-      co_return claim;
-    } catch (const Error& error) {
-      attempt.phases.end("failed_parked");
-      log_warning("{}: cannot wake a parked process: {}; trying another route", context_.config.name, error.what());
-    }
-  }
-  co_return Claim();
-}
-
-Task<> Launcher::prepare(Phases& phases, bool may_reset) {
+Task<> Launcher::prepare() {
   const Mutex::Lock lock = co_await preparing_.lock();
-  const bool changed = co_await files_changed();
-  if (changed) {
-    // A spare made now would not match the instances that are serving.
-    if (!may_reset) fail_input("its files have changed; run `stoker restart {}` to use them", context_.config.name);
-    log_warning("{}: its files have changed; loading them again", context_.config.name);
-    reset(true);
+  if (stamps_) co_return;
+  co_await context_.instances.until_dead_are_gone();
+  Job asking(ask_about_criu());
+  co_await program_.prepare();
+  Task<std::vector<FileStamp>> stamping =
+      in_thread([files = program_.files()] { return stamp_dependencies(files, {}, WallClock::now()); });
+  std::vector<FileStamp> stamps = co_await stamping;
+  co_await asking.join();
+  std::string contents;
+  for (const FileStamp& file : stamps)
+    contents +=
+        formatted("{} {} {} {}\n", file.path, file.bytes, file.checksum, file.checksum.empty() ? file.modified_ns : 0);
+  context_.files_digest = hash_text(contents).hex();
+  stamps_ = std::move(stamps);
+  why_no_checkpoint_ = context_.gpu() ? context_.host.driver.why_no_checkpoint() : "";
+  report_missing_routes();
+}
+
+Task<> Launcher::ask_about_criu() {
+  try {
+    if (may_take(Route::kSnapshot)) why_no_criu_ = co_await why_no_snapshots();
+  } catch (const Error&) {
+    why_no_criu_.clear();  // the check itself has failed, and the first dump or restore makes it again
   }
-  if (!stamps_) {
-    co_await crew_.until_dead_are_gone();
-    Job asking;
-    if (may_take(Route::kSnapshot)) asking = Job(ask_about_criu(why_no_criu_));
-    co_await runtime_.prepare();
-    Stamps stamps = co_await stamp_files();
-    co_await asking.join();
-    stamps_ = std::move(stamps);
-    why_no_checkpoint_ = context_.gpu() ? context_.host.driver.why_no_checkpoint() : "";
-    report_missing_routes();
+}
+
+Task<std::string> Launcher::changed_file() {
+  const Instant deadline = after(kMissingFilePatience);
+  bool was_missing = false;
+  while (stamps_) {
+    Task<std::string> comparing = in_thread([stamps = *stamps_] {
+      for (const FileStamp& file : stamps) {
+        if (const std::string how = how_changed(file); !how.empty()) return formatted("{} {}", file.path, how);
+      }
+      return std::string();
+    });
+    std::string change = co_await comparing;
+    was_missing = was_missing || change.ends_with("is gone");
+    if (change.empty() || !was_missing || Clock::now() > deadline) co_return change;
+    co_await sleep_for(std::chrono::milliseconds(20));
   }
-  phases.end("prepare");
+  co_return "";
 }
 
-Task<Launcher::Stamps> Launcher::stamp_files() const {
-  return in_thread([files = runtime_.files()] {
-    Stamps stamps;
-    for (const fs::path& file : files) {
-      struct stat status{};
-      ::stat(file.c_str(), &status);  // a missing file's stamp is all zeros
-      stamps.push_back(formatted("{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec));
-    }
-    return stamps;
-  });
+// A new process reads the files as they are now, and so must not join instances that were made from others.
+Task<> Launcher::get_ready(Attempt& attempt) {
+  const std::string changed = co_await changed_file();
+  if (!changed.empty() && stamps_) {
+    const bool recovering =
+        attempt.cause == Cause::kStart || attempt.cause == Cause::kDeath || attempt.cause == Cause::kWake;
+    if (!recovering || context_.instances.serving() > 0)
+      fail_input("{}; run `stoker restart {}` to use the files as they are now", changed, context_.config.name);
+    log_warning("{}: {}; loading its files again", context_.config.name, changed);
+    router_.release_requests();
+    reset();
+  }
+  co_await prepare();
+  co_await program_.load();
+  attempt.phases.end("prepare");
 }
 
-Task<bool> Launcher::files_changed() {
-  if (!stamps_) co_return false;
-  const Stamps now = co_await stamp_files();
-  co_return stamps_&& now != *stamps_;
-}
-
-void Launcher::reset(bool files_changed) {
-  crew_.kill_all();
-  runtime_.forget_regions(files_changed);
-  context_.site->clear();
+void Launcher::reset() {
+  for (const auto& instance : context_.instances.all()) instance->kill();
+  program_.forget_regions();
+  context_.placement->clear();
   stamps_.reset();
   canary_.reset();
   canary_failures_ = 0;
+}
+
+void Launcher::observe(ObservedState& seen) const {
+  seen.has_reference = canary_.has_value();
+  seen.lacks_snapshot = lacks_snapshot();
+  seen.can_checkpoint = why_no_checkpoint_.empty();
 }
 
 void Launcher::follow_move(const Place& before, std::optional<std::string> canary) {
@@ -176,27 +149,31 @@ std::string Launcher::why_unavailable(Route route) const {
   if (route == Route::kSnapshot) return snapshots_.id().empty() ? snapshots_.problem() : "";
   if (!is_spare(route)) return "";
   const bool standby = route == Route::kStandby;
-  if (!crew_.in_place(standby ? Instance::Role::kStandby : Instance::Role::kParked).empty()) return "";
+  if (!context_.instances.in_place(standby ? Role::kStandby : Role::kParked).empty()) return "";
   return (standby ? context_.config.standby : context_.config.parked) == 0 ? "none is configured" : "none is ready";
 }
 
-Json to_json(const Phases& phases) {
-  const auto rounded_ms = [](Duration time) { return std::round(to_ms(time) * 100) / 100; };
-  Json json{{"ms", rounded_ms(phases.total())}, {"phases", Json::object()}};
-  for (const auto& [name, time] : phases.list()) json["phases"][name] = rounded_ms(time);
-  return json;
+// The snapshot is left out: the next supervisor finds it again, or finds it stale and takes another.
+Json Launcher::serialize() const {
+  return {{"stamps", stamps_.value()},
+          {"files_digest", context_.files_digest},
+          {"canary", canary_.value()},
+          {"why_no_criu", why_no_criu_},
+          {"why_no_checkpoint", why_no_checkpoint_},
+          {"usual_readiness", context_.usual_readiness},
+          {"times", times_}};
 }
 
-Json to_json(const Attempt& attempt) {
-  constexpr std::array kCauses{"start", "death", "restart", "scale", "upkeep", "wake", "migrate"};
-  Json json{{"route", to_string(attempt.route)}};
-  json.update(to_json(attempt.phases));
-  json["skipped"] = Json::object();
-  for (const auto& [route, why] : attempt.skipped) json["skipped"][std::string(to_string(route))] = why;
-  json["snapshot"] = attempt.snapshot.empty() ? Json() : Json(attempt.snapshot);
-  json["cause"] = kCauses.at(static_cast<size_t>(attempt.cause));
-  json["replaces"] = attempt.replaces == 0 ? Json() : Json(attempt.replaces);
-  return json;
+void Launcher::inherit(const Json& saved) {
+  saved.at("stamps").get_to(stamps_.emplace());
+  context_.files_digest = saved.at("files_digest");
+  canary_ = saved.at("canary").get<std::string>();
+  canary_may_change_ = !context_.config.command;
+  inherited_at_ = Clock::now();
+  why_no_criu_ = saved.at("why_no_criu");
+  why_no_checkpoint_ = saved.at("why_no_checkpoint");
+  saved.at("usual_readiness").get_to(context_.usual_readiness);
+  saved.at("times").get_to(times_);
 }
 
 }  // namespace stoker

@@ -1,5 +1,6 @@
-// The steps of each route. An instance is killed by its Claim if any step throws.
+// The choice of a route, and the steps of each. An instance is killed by its Claim if any step throws.
 
+#include "base/json.h"
 #include "supervisor/memory/region_mover.h"
 #include "supervisor/service/launcher.h"
 #include "supervisor/snapshot/saved_regions.h"
@@ -12,16 +13,82 @@ using Role = Instance::Role;
 // One failure points at the route; a second, by another route, at what they share.
 constexpr int kCanaryFailuresToReload = 2;
 
+void note_slower_routes(const RouteTimes& times, Attempt& attempt) {
+  for (const auto& [other, time] : times) {
+    if (other < attempt.route && std::ranges::count(attempt.skipped, other, &std::pair<Route, std::string>::first) == 0)
+      attempt.skipped.emplace_back(other, formatted("it has been slower, at {}", format_duration(time)));
+  }
+}
+
 }  // namespace
+
+Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
+  if (!attempt.only_snapshot.empty()) co_return co_await take_only_snapshot(attempt);
+  if (attempt.cause == Attempt::Cause::kRestart && !context_.config.command) {
+    for (const auto& each : context_.instances.all()) {
+      const bool spare = each->role == Role::kStandby || each->role == Role::kParked;
+      if (spare && processes_of(*each).created() <= inherited_at_) each->kill();  // it runs another release's engine
+    }
+  }
+  if (role == Role::kActive && attempt.cause != Attempt::Cause::kRestart) {
+    Claim roused = co_await take_resting(attempt);
+    if (roused) co_return roused;
+  }
+  std::optional<Error> last_error;
+  for (const Route route : order()) {
+    const bool spare = route == Route::kStandby || route == Route::kParked;
+    if (spare && role != Role::kActive) continue;
+    if (!spare) co_await get_ready(attempt);
+    // The store is looked at anew each time, as others may write to it.
+    if (std::string why = route == Route::kSnapshot ? why_impossible(route) : why_unavailable(route); !why.empty()) {
+      attempt.skipped.emplace_back(route, std::move(why));
+      continue;
+    }
+    try {
+      Claim claim = co_await take(route, role, attempt);
+      if (!claim && route == Route::kCold) {
+        attempt.skipped.clear();
+        co_return co_await bring_up(role, attempt);
+      }
+      if (!claim) continue;
+      attempt.route = route;
+      if (context_.config.recovery.empty()) note_slower_routes(times_, attempt);
+      co_return claim;
+    } catch (const Error& error) {
+      attempt.phases.end(formatted("failed_{}", to_string(route)));
+      attempt.skipped.emplace_back(route, error.what());
+      if (route != Route::kCold)
+        log_warning("{}: the {} route failed: {}; trying the next", context_.config.name, to_string(route),
+                    error.what());
+      last_error = error;
+    }
+  }
+  throw Error(last_error.value());  // the cold route is always tried
+}
+
+// The replicas that a park has put to rest come first, whatever `recovery` says.
+Task<Claim> Launcher::take_resting(Attempt& attempt) {
+  while (!context_.instances.in_place(Role::kResting).empty()) {
+    try {
+      Claim claim = co_await rouse(attempt);
+      attempt.route = Route::kParked;
+      co_return claim;
+    } catch (const Error& error) {
+      attempt.phases.end("failed_parked");
+      log_warning("{}: cannot wake a parked process: {}; trying another route", context_.config.name, error.what());
+    }
+  }
+  co_return Claim();
+}
 
 // Gives no instance if the store turns out to have no snapshot that can be used or, for a cold start, to have gained
 // one.
-Task<Claim> Launcher::take(Route route, Role role, Attempt& attempt, bool snapshot_first) {
+Task<Claim> Launcher::take(Route route, Role role, Attempt& attempt) {
   const Instant began = Clock::now();
-  const bool regions_were_resident = has_reference();
+  const bool regions_were_resident = canary_.has_value();
   Claim claim;
   if (route == Route::kStandby || route == Route::kParked) {
-    claim = co_await take_spare(route == Route::kStandby ? Role::kStandby : Role::kParked, attempt.phases);
+    claim = co_await take_spare(route == Route::kStandby ? Role::kStandby : Role::kParked, attempt);
   } else if (route == Route::kSnapshot) {
     const std::optional<Snapshot> snapshot = co_await snapshots_.find();
     std::string why = snapshots_.problem();
@@ -32,45 +99,49 @@ Task<Claim> Launcher::take(Route route, Role role, Attempt& attempt, bool snapsh
     }
     claim = co_await restore(*snapshot, role, attempt, true);
   } else {
-    if (snapshot_first && lacks_snapshot()) {
+    if (attempt.snapshot_first && lacks_snapshot()) {
       // The store has not been looked at if this route comes before that one, and another host may be writing to it.
       const SnapshotKeeper::WarmUp warm_up = co_await snapshots_.take_turn_to_warm_up();
       if (warm_up.waited) attempt.phases.end("other_warm_up");
       if (lacks_snapshot()) co_return co_await start_through_snapshot(attempt);
       if (warm_up.waited) co_return claim;
     }
-    claim = co_await start_cold(role, attempt.phases);
+    claim = co_await start_cold(role, attempt);
     if (role != Role::kParked) co_return claim;
-    co_await look_for_hazards(*claim);
+    co_await look_for_hazards(processes_of(*claim));
     if (!why_no_checkpoint_.empty()) fail_input("{}", why_no_checkpoint_);
-    co_await claim->suspend(attempt.phases);
+    co_await processes_of(*claim).suspend(attempt.phases);
   }
   if (role != Role::kParked && regions_were_resident) note_time(route, Clock::now() - began);
   co_return claim;
 }
 
-Task<Claim> Launcher::take_spare(Role spare, Phases& phases) {
-  Claim claim(crew_.in_place(spare).front());
-  claim->role = Role::kActive;
-  if (claim->suspended()) {
-    co_await claim->resume(phases);
-    co_await check_canary(*claim, phases);
+Task<Claim> Launcher::take_spare(Role spare, Attempt& attempt) {
+  Claim claim(context_.instances.in_place(spare).front());
+  ProcessInstance& instance = processes_of(*claim);
+  instance.die_if_stopped();
+  if (!instance.alive()) fail("{}", instance.describe_death());
+  instance.role = Role::kActive;
+  if (instance.suspended()) {
+    co_await instance.resume(attempt.phases);
+    co_await check_canary(instance, attempt);
   }
   co_return claim;
 }
 
 Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bool proven) {
   const SnapshotInfo& info = snapshot.manifest.info;
-  if (!canary_) runtime_.adopt(info);
-  Claim claim = crew_.add(runtime_.make_instance(role));
-  claim->expected_canary = info.canary;
+  if (!canary_) program_.adopt(info);
+  if (context_.usual_readiness == Duration::zero()) context_.usual_readiness = info.warm_up;
+  Claim claim = context_.instances.add(program_.make_instance(role));
+  processes_of(*claim).expected_canary = info.canary;
   const int canary_failures = canary_failures_;
   std::optional<Error> failure;
   try {
-    co_await claim->restore(snapshot, attempt.phases);
+    co_await processes_of(*claim).restore(snapshot, attempt.phases);
     if (role != Role::kParked) {
-      co_await claim->resume(attempt.phases);
-      co_await check_canary(*claim, attempt.phases);
+      co_await processes_of(*claim).resume(attempt.phases);
+      co_await check_canary(processes_of(*claim), attempt);
     }
   } catch (const NoRoom&) {
     throw;
@@ -93,24 +164,25 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
   co_return claim;
 }
 
-Task<Claim> Launcher::start_cold(Role role, Phases& phases) {
+Task<Claim> Launcher::start_cold(Role role, Attempt& attempt) {
   const Instant began = Clock::now();
-  Claim claim = crew_.add(runtime_.make_instance(role));
-  co_await claim->start(phases);
+  Claim claim = context_.instances.add(program_.make_instance(role));
+  co_await processes_of(*claim).start(attempt.phases);
   if (canary_ && !canary_may_change_) {
-    claim->expected_canary = *canary_;
-    co_await check_canary(*claim, phases);
+    processes_of(*claim).expected_canary = *canary_;
+    co_await check_canary(processes_of(*claim), attempt);
   } else {
-    canary_ = co_await learn_canary(*claim);
+    canary_ = co_await learn_canary(processes_of(*claim));
     canary_may_change_ = false;
-    phases.end("canary");
+    attempt.phases.end("canary");
   }
   // A first start also loads and tunes, so this is an upper bound until a later one has been seen.
   note_time(Route::kCold, Clock::now() - began);
+  if (context_.usual_readiness == Duration::zero()) context_.usual_readiness = Clock::now() - began;
   co_return claim;
 }
 
-Task<std::string> Launcher::learn_canary(Instance& instance) {
+Task<std::string> Launcher::learn_canary(ProcessInstance& instance) {
   instance.expected_canary = co_await instance.run_canary();
   const std::string again = co_await instance.run_canary();
   if (again != instance.expected_canary) {
@@ -122,26 +194,36 @@ Task<std::string> Launcher::learn_canary(Instance& instance) {
 }
 
 // A wrong answer here says nothing against the regions that the worker serves from.
-Task<Claim> Launcher::start_elsewhere(std::shared_ptr<Instance> instance, std::optional<std::string>& canary,
+Task<Claim> Launcher::start_elsewhere(std::shared_ptr<ProcessInstance> instance, std::optional<std::string>& canary,
                                       Phases& phases) {
-  Claim claim = crew_.add(std::move(instance));
-  co_await claim->start(phases);
-  const std::string answer = co_await learn_canary(*claim);
+  Claim claim = context_.instances.add(std::move(instance));
+  co_await processes_of(*claim).start(phases);
+  const std::string answer = co_await learn_canary(processes_of(*claim));
   phases.end("canary");
   if (canary && answer != *canary) fail("the canary's answer there is {:.200}, not {:.200}", answer, *canary);
   canary = answer;
   co_return claim;
 }
 
+// The built-in engine's loader fills its regions by itself. A command's are filled only by a cold start.
+std::string Launcher::why_no_regions(const SnapshotInfo& info) const {
+  for (const RegionSize& region : info.regions) {
+    if (context_.config.command &&
+        !context_.host.store_for(region.name, *context_.placement).has_or_awaits(region.name))
+      return formatted("the region {} is not loaded, and only a cold start can fill it", region.name);
+  }
+  return "";
+}
+
 // Loads the regions that came with an imported snapshot, if they are missing. Says why it cannot be restored, if so.
 Task<std::string> Launcher::provide_regions(const Snapshot& snapshot, Phases& phases) {
   const SnapshotInfo& info = snapshot.manifest.info;
-  if (runtime_.why_no_regions(info).empty() || !has_saved_regions(snapshot)) co_return runtime_.why_no_regions(info);
+  if (why_no_regions(info).empty() || !has_saved_regions(snapshot)) co_return why_no_regions(info);
   Task<std::vector<RegionHandle>> opening = in_thread([snapshot] { return open_saved_regions(snapshot); });
   std::vector<RegionHandle> saved = co_await opening;
   const Place host;
   for (RegionHandle& file : saved) {
-    RegionStore& store = context_.host.store_for(file.name, *context_.site);
+    RegionStore& store = context_.host.store_for(file.name, *context_.placement);
     const std::string device = std::exchange(file.device, "cpu");
     RegionMover mover(context_.host.parking, host, device == "cpu" ? host : context_.place(),
                       context_.config.driver_timeout);
@@ -151,12 +233,12 @@ Task<std::string> Launcher::provide_regions(const Snapshot& snapshot, Phases& ph
     if (!store.has_or_awaits(region.name)) store.put(std::move(region));
   }
   phases.end("load_regions");
-  co_return runtime_.why_no_regions(info);
+  co_return why_no_regions(info);
 }
 
 Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
-  Claim original = co_await start_cold(Role::kActive, attempt.phases);
-  co_await look_for_hazards(*original);
+  Claim original = co_await start_cold(Role::kActive, attempt);
+  co_await look_for_hazards(processes_of(*original));
   if (!why_no_checkpoint_.empty()) co_return original;
   try {
     const Snapshot snapshot = co_await dump(std::move(original), attempt.phases, Origin::kAutomatic);
@@ -166,66 +248,72 @@ Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
     context_.host.events.record(context_.config.name, "snapshot_failed", LogLevel::kWarning,
                                 formatted("cannot take a snapshot: {}; starting cold", error.what()));
   }
-  co_await prepare(attempt.phases, true);
-  co_return co_await start_cold(Role::kActive, attempt.phases);
+  co_await get_ready(attempt);
+  co_return co_await start_cold(Role::kActive, attempt);
 }
 
-Task<Snapshot> Launcher::take_snapshot(Origin origin) {
+Task<Json> Launcher::take_snapshot(bool anew) {
+  SnapshotKeeper::WarmUp warm_up;
+  if (anew) {
+    co_await ask_about_criu();
+  } else {
+    warm_up = co_await snapshots_.take_turn_to_warm_up();
+    if (!snapshots_.id().empty()) co_return Json();
+  }
   Attempt attempt;
-  co_await prepare(attempt.phases, false);
+  co_await get_ready(attempt);
   if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail_input("{}", why);
-  Claim donor = co_await start_cold(Role::kDonor, attempt.phases);
-  co_await look_for_hazards(*donor);
+  Claim donor = co_await start_cold(Role::kDonor, attempt);
+  co_await look_for_hazards(processes_of(*donor));
   if (!why_no_checkpoint_.empty()) fail_input("{}", why_no_checkpoint_);
-  Snapshot snapshot = co_await dump(std::move(donor), attempt.phases, origin);
+  Snapshot snapshot = co_await dump(std::move(donor), attempt.phases, anew ? Origin::kUser : Origin::kAutomatic);
   co_await restore(snapshot, Role::kDonor, attempt, false);
-  co_return snapshot;
+  Json reply{{"id", snapshot.id}, {"worker", context_.config.name}, {"path", snapshot.path}, {"bytes", snapshot.bytes}};
+  co_return reply;
 }
 
-Task<> Launcher::ensure_snapshot() {
-  const SnapshotKeeper::WarmUp warm_up = co_await snapshots_.take_turn_to_warm_up();
-  if (snapshots_.id().empty()) co_await take_snapshot(Origin::kAutomatic);
-}
-
-Task<Claim> Launcher::bring_up_from(std::string snapshot_id, Attempt& attempt) {
-  co_await prepare(attempt.phases, true);
+Task<Claim> Launcher::take_only_snapshot(Attempt& attempt) {
+  co_await get_ready(attempt);
   if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail("{}", why);
-  const Snapshot snapshot = co_await snapshots_.find(snapshot_id);
+  const Snapshot snapshot = co_await snapshots_.find(attempt.only_snapshot);
   const std::string why = co_await provide_regions(snapshot, attempt.phases);
   if (!why.empty()) fail("{}", why);
   attempt.route = Route::kSnapshot;
   co_return co_await restore(snapshot, Role::kActive, attempt, true);
 }
 
-Task<> Launcher::look_for_hazards(Instance& instance) {
+Task<> Launcher::look_for_hazards(ProcessInstance& instance) {
   why_no_checkpoint_ = co_await instance.why_no_checkpoint();
   report_missing_routes();
 }
 
 Task<Snapshot> Launcher::dump(Claim donor, Phases& phases, Origin origin) {
-  const Duration warm_up = Clock::now() - donor->created();
-  co_await donor->suspend(phases);
-  Snapshot snapshot = co_await snapshots_.write(*donor, warm_up, origin);
+  const Duration warm_up = Clock::now() - processes_of(*donor).created();
+  co_await processes_of(*donor).suspend(phases);
+  Snapshot snapshot = co_await snapshots_.write(processes_of(*donor), warm_up, origin);
   phases.end("dump");
   co_return snapshot;
 }
 
-Task<> Launcher::check_canary(Instance& instance, Phases& phases) {
+Task<> Launcher::check_canary(ProcessInstance& instance, Attempt& attempt) {
   std::string problem;
   try {
     const std::string answer = co_await instance.run_canary();
-    phases.end("canary");
+    attempt.phases.end("canary");
     if (answer == instance.expected_canary) {
       canary_failures_ = 0;
       co_return;
     }
     problem = formatted("the canary's answer is {:.200}, not {:.200}", answer, instance.expected_canary);
-    runtime_.distrust_regions();
+    program_.empty_cache(true);
   } catch (const Error& error) {
     if (instance.alive() || instance.death().fault != Fault::Kind::kBadMemory) throw;
     problem = formatted("the canary failed: {}", error.what());
   }
-  if (++canary_failures_ >= kCanaryFailuresToReload) {
+  // A rollout that fails must leave the replicas that serve as they are.
+  const bool beside_replicas = attempt.cause == Attempt::Cause::kRestart && context_.instances.serving() > 0;
+  if (beside_replicas) problem += "; if the answer is meant to change, use `stoker restart --cold`";
+  if (++canary_failures_ >= kCanaryFailuresToReload && !beside_replicas) {
     context_.host.events.record(context_.config.name, "regions_dropped", LogLevel::kWarning,
                                 "the canary has failed twice, so the regions are suspect; loading them again");
     reset();

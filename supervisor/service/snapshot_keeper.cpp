@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
-#include "supervisor/instance/placement.h"
+#include "supervisor/instance/devices.h"
 #include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/staleness.h"
 #include "supervisor/snapshot/warm_up_lock.h"
@@ -15,12 +15,13 @@ constexpr int kFailuresToSetAside = 3;
 
 // What a snapshot must agree with. It is all values, so that another thread may use it.
 struct Wanted {
-  Wanted(const WorkerContext& context, const Runtime& runtime)
+  Wanted(const WorkerContext& context, const Program& program)
       : worker(context.config.name),
-        identity(runtime.identity()),
+        identity(program.identity()),
         place(context.place()),
         gpus(context.host.driver.known_gpus()),
-        tuning(runtime.tuning()) {}
+        tuning(program.tuning()),
+        from(context.snapshots_from) {}
 
   std::string why_not(const Snapshot& snapshot) const {
     Identity here = identity;
@@ -42,6 +43,7 @@ struct Wanted {
   Place place;
   std::vector<Gpu> gpus;
   TuningFile tuning;
+  WallClock::time_point from;
 };
 
 struct Search {
@@ -59,6 +61,8 @@ Search search(const SnapshotStore& store, const Wanted& wanted, const std::strin
     std::string why = wanted.why_not(snapshot);
     if (why.empty() && snapshot.id != preferred && wanted.tuned_since(snapshot))
       why = "is from before the worker was tuned";
+    if (why.empty() && snapshot.id != preferred && snapshot.manifest.created < wanted.from)
+      why = "is from before `restart --cold`";
     if (why.empty()) {
       store.pin(snapshot);
       result.found = std::move(snapshot);
@@ -73,7 +77,7 @@ Search search(const SnapshotStore& store, const Wanted& wanted, const std::strin
 
 Task<std::optional<Snapshot>> SnapshotKeeper::find() {
   Task<Search> searching =
-      in_thread([store = context_.host.snapshots, wanted = Wanted(context_, runtime_), preferred = id_] {
+      in_thread([store = context_.host.snapshots, wanted = Wanted(context_, program_), preferred = id_] {
         try {
           return search(store, wanted, preferred);
         } catch (const Error& error) {
@@ -96,7 +100,7 @@ Task<std::optional<Snapshot>> SnapshotKeeper::find() {
 }
 
 Task<Snapshot> SnapshotKeeper::find(std::string id) {
-  Task<Snapshot> finding = in_thread([store = context_.host.snapshots, id, wanted = Wanted(context_, runtime_)] {
+  Task<Snapshot> finding = in_thread([store = context_.host.snapshots, id, wanted = Wanted(context_, program_)] {
     Snapshot snapshot = store.find(id);
     const std::string why = wanted.why_not(snapshot);
     if (!why.empty()) fail("snapshot {} {}", snapshot.id, why);
@@ -107,7 +111,7 @@ Task<Snapshot> SnapshotKeeper::find(std::string id) {
 }
 
 Task<SnapshotKeeper::WarmUp> SnapshotKeeper::take_turn_to_warm_up() {
-  Identity identity = runtime_.identity();
+  Identity identity = program_.identity();
   identity.erase("device");
   const Instant deadline = after(context_.config.start_timeout);
   WarmUp turn;
@@ -136,24 +140,20 @@ void SnapshotKeeper::prune() {
   }));
 }
 
-Task<Snapshot> SnapshotKeeper::write(Instance& suspended, Duration warm_up, Origin origin) {
+Task<Snapshot> SnapshotKeeper::write(ProcessInstance& suspended, Duration warm_up, Origin origin) {
   DumpRequest request{.origin = origin};
   request.info.worker = context_.config.name;
-  request.info.identity = runtime_.identity();
+  request.info.identity = program_.identity();
   request.info.gpu_uuid = context_.place().gpu_uuid();
   request.info.canary = suspended.expected_canary;
   request.info.warm_up = warm_up;
-  runtime_.save(request.info);
-  request.depends_on = runtime_.files();
+  program_.save(request.info);
+  request.depends_on = program_.files();
   Snapshot snapshot = co_await suspended.dump(std::move(request));
   context_.host.events.record(context_.config.name, "snapshot", LogLevel::kInfo,
                               formatted("wrote snapshot {} ({})", snapshot.id, format_bytes(snapshot.bytes)),
                               {{"snapshot", snapshot.id}, {"bytes", snapshot.bytes}});
-  Task<Snapshot> pinning = in_thread([store = context_.host.snapshots, snapshot]() mutable {
-    store.pin(snapshot);
-    return snapshot;
-  });
-  co_return co_await pinning;
+  co_return snapshot;
 }
 
 void SnapshotKeeper::use(const Snapshot& snapshot) {

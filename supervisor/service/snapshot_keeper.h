@@ -3,14 +3,14 @@
 #include <optional>
 #include <string>
 
-#include "supervisor/instance/runtime.h"
+#include "supervisor/instance/program.h"
 
 namespace stoker {
 
 // Knows which snapshot of the store is one worker's, and why it has none if so.
 class SnapshotKeeper {
  public:
-  SnapshotKeeper(WorkerContext& context, Runtime& runtime) : context_(context), runtime_(runtime) {}
+  SnapshotKeeper(WorkerContext& context, Program& program) : context_(context), program_(program) {}
 
   // The one in use if it is still good, else the newest that is. If there is none, problem() says why.
   Task<std::optional<Snapshot>> find();
@@ -26,7 +26,7 @@ class SnapshotKeeper {
   Task<WarmUp> take_turn_to_warm_up();
 
   // `origin` is kUser for `snapshot create`: Stoker never removes such a snapshot by default.
-  Task<Snapshot> write(Instance& suspended, Duration warm_up, Origin origin);
+  Task<Snapshot> write(ProcessInstance& suspended, Duration warm_up, Origin origin);
   // For a snapshot that find() or write() gave. It counts as in use until another does, or this keeper goes.
   void use(const Snapshot& snapshot);
   void forget();
@@ -41,7 +41,7 @@ class SnapshotKeeper {
 
  private:
   WorkerContext& context_;
-  Runtime& runtime_;
+  Program& program_;
   std::string id_;
   std::shared_ptr<UniqueFd> pin_;
   std::string problem_ = "none has been taken yet";

@@ -1,27 +1,33 @@
 // What `stoker status` and /metrics say of a Worker.
 
 #include "base/json.h"
+#include "supervisor/process/procfs.h"
 #include "supervisor/service/worker.h"
 
 namespace stoker {
 namespace {
 
-std::string_view state_of(const Instance& instance) {
+std::string_view state_of(const Instance& instance, bool on_its_way_out) {
   if (instance.role == Instance::Role::kDonor) return "snapshotting";
-  if (instance.in_place) return instance.suspended() ? "parked" : "ready";
-  return instance.leaving ? "stopping" : "starting";
+  if (instance.leaving() || on_its_way_out) return "stopping";
+  if (!instance.in_place()) return "starting";
+  return instance.suspended() ? "parked" : "ready";
 }
 
 // The replicas come first.
-Json describe_instances(const Crew& crew, const WorkerContext& context) {
+Json describe_instances(const Service& service) {
+  const bool making_way = service.state.phase == Phase::kDraining && service.state.activity == Activity::kRollingOut;
   Json instances = Json::array();
   for (const std::string_view role : {"active", "standby"}) {
-    for (const auto& instance : crew.all()) {
-      if (!instance->alive() || instance->pid() == 0 || to_string(instance->role) != role) continue;
-      instances.push_back({{"pid", instance->pid()},
-                           {"role", role},
-                           {"state", state_of(*instance)},
-                           {"device", instance->suspended() ? context.device() : instance->site().place.name()}});
+    for (const auto& version : service.versions()) {
+      const bool on_its_way_out = version == service.current ? making_way : version != service.candidate;
+      for (const auto& each : version->instances.all()) {
+        if (!each->alive() || each->pid() == 0 || to_string(each->role) != role) continue;
+        const std::string device =
+            each->suspended() ? version->device() : processes_of(*each).placement().place().name();
+        instances.push_back(
+            {{"pid", each->pid()}, {"role", role}, {"state", state_of(*each, on_its_way_out)}, {"device", device}});
+      }
     }
   }
   return instances;
@@ -29,7 +35,7 @@ Json describe_instances(const Crew& crew, const WorkerContext& context) {
 
 Json describe_regions(const WorkerContext& context) {
   Json regions = Json::array();
-  for (const auto& [name, region] : context.site->regions.regions()) {
+  for (const auto& [name, region] : context.placement->regions.regions()) {
     // A program numbers the GPUs in its own way, with the worker's first.
     const bool own = context.place().holds(region) &&
                      (!context.config.command || region.device == "cpu" || region.device == "cuda:0");
@@ -51,63 +57,71 @@ Json describe_copies(const ParkedRegions& parked) {
   return copies;
 }
 
-}  // namespace
-
 // What one spare, or the snapshot, takes while it waits. Null where that has not been measured.
-Json Worker::cost_of(Route route) const {
+Json cost_of(Route route, const HostedVersion& version) {
   const auto if_known = [](uint64_t bytes) { return bytes == 0 ? Json() : Json(bytes); };
-  const Json image = if_known(launcher_.snapshot_bytes());
-  const Json gpu = context_.gpu() ? if_known(runtime_->instance_gpu_bytes()) : Json(0);
+  const uint64_t measured = version.config.command ? version.program->footprint(version.context.place()).instance : 0;
   Json cost{{"gpu_bytes", 0}, {"ram_bytes", 0}, {"disk_bytes", 0}};
-  if (route == Route::kSnapshot) cost["disk_bytes"] = image;
-  if (route == Route::kStandby) cost["gpu_bytes"] = gpu;
+  if (route == Route::kSnapshot) cost["disk_bytes"] = if_known(version.launcher.snapshot_bytes());
+  if (route == Route::kStandby && version.context.gpu()) cost["gpu_bytes"] = if_known(measured);
   if (route == Route::kStandby || route == Route::kParked) {
-    const auto spares = crew_.in_place(route == Route::kStandby ? Instance::Role::kStandby : Instance::Role::kParked);
-    cost["ram_bytes"] = spares.empty() ? Json() : if_known(spares.front()->resting_bytes);
+    const auto spares =
+        version.instances.in_place(route == Route::kStandby ? Instance::Role::kStandby : Instance::Role::kParked);
+    cost["ram_bytes"] = spares.empty() ? Json() : if_known(anonymous_bytes(processes_of(*spares.front()).pids()));
   }
   return cost;
 }
 
-Json Worker::describe(Route route) const {
-  const std::map<Route, Chore> chores{
-      {Route::kStandby, Chore::kStandby}, {Route::kParked, Chore::kParked}, {Route::kSnapshot, Chore::kSnapshot}};
-  std::string why = launcher_.why_unavailable(route);
-  if (!why.empty() && chores.contains(route) && setbacks_.contains(chores.at(route))) {
-    why = setbacks_.at(chores.at(route)).last;
-  }
+Json describe_route(Route route, const HostedVersion& version, const ServiceState& state) {
+  const std::map<Route, Upkeep> made_by{{Route::kStandby, Upkeep::kStandby},
+                                        {Route::kParked, Upkeep::kParkedSpare},
+                                        {Route::kSnapshot, Upkeep::kSnapshot}};
+  std::string why = version.launcher.why_unavailable(route);
+  if (!why.empty() && made_by.contains(route) && state.upkeep_failures.contains(made_by.at(route)))
+    why = state.upkeep_failures.at(made_by.at(route)).last;
+  const RouteTimes& times = version.launcher.times();
+  const History& history = state.history;
   Json entry{{"route", to_string(route)},
              {"available", why.empty()},
              {"reason", why.empty() ? Json() : Json(why)},
-             {"best_ms", launcher_.times().contains(route) ? Json(to_ms(launcher_.times().at(route))) : Json()},
-             {"recoveries", recoveries_.contains(route) ? recoveries_.at(route) : 0},
+             {"best_ms", times.contains(route) ? Json(to_ms(times.at(route))) : Json()},
+             {"recoveries", history.recoveries.contains(route) ? history.recoveries.at(route) : 0},
              {"phase_ms", Json::object()},
-             {"cost", cost_of(route)}};
-  if (recovery_time_.contains(route)) {
-    for (const auto& [phase, time] : recovery_time_.at(route)) entry["phase_ms"][phase] = to_ms(time);
+             {"cost", cost_of(route, version)}};
+  if (history.recovery_time.contains(route)) {
+    for (const auto& [phase, time] : history.recovery_time.at(route)) entry["phase_ms"][phase] = to_ms(time);
   }
   return entry;
 }
 
-Json Worker::status() const {
+}  // namespace
+
+Json Worker::status() {
+  constexpr std::array kActivities{"", "rolling_out", "migrating", "parking", "snapshotting"};
+  const ServiceState& known = observe();
+  const HostedVersion& version = current();
+  const bool whole = state() == WorkerState::kReady && known.failures.beside_others == 0;
   Json status{{"name", config().name},
-              {"state", to_string(state_)},
-              {"device", context_.device()},
-              {"replicas", config().replicas},
-              {"instances", describe_instances(crew_, context_)},
-              {"last_recovery", last_recovery_ ? *last_recovery_ : Json()},
-              {"failure", state_ == WorkerState::kReady || last_failure_.empty() ? Json() : Json(last_failure_)},
-              {"snapshot", launcher_.snapshot_id().empty() ? Json() : Json(launcher_.snapshot_id())},
-              {"identity", launcher_.is_prepared() ? Json(runtime_->identity()) : Json()},
+              {"state", to_string(state())},
+              {"activity",
+               known.activity == Activity::kNone ? Json() : Json(kActivities.at(static_cast<size_t>(known.activity)))},
+              {"device", version.device()},
+              {"replicas", known.wanted.replicas},
+              {"instances", describe_instances(service_)},
+              {"last_recovery", Json::parse(known.history.last_recovery)},
+              {"failure", whole || known.failures.last.empty() ? Json() : Json(known.failures.last)},
+              {"snapshot", version.launcher.snapshot_id().empty() ? Json() : Json(version.launcher.snapshot_id())},
+              {"identity", version.launcher.is_prepared() ? Json(version.program->identity()) : Json()},
               {"routes", Json::array()},
-              {"regions", describe_regions(context_)},
-              {"requests", {{"running", gate_.inside()}, {"waiting", gate_.waiting()}}},
-              {"deaths", crew_.deaths()},
+              {"regions", describe_regions(version.context)},
+              {"requests", {{"running", known.seen.inside}, {"waiting", known.seen.waiting}}},
               {"pinned", config().pinned},
-              {"last_park", last_park_ ? *last_park_ : Json()},
-              {"parked_regions", describe_copies(site().parked)}};
-  for (const auto& [kind, count] : moves_) status[kind] = count;
-  for (const Route route : launcher_.order()) status["routes"].push_back(describe(route));
-  runtime_->describe(status);
+              {"last_park", Json::parse(known.history.last_park)},
+              {"parked_regions", describe_copies(placement().parked)}};
+  for (const auto& [kind, count] : known.history.counts) status[kind] = count;
+  for (const Route route : version.launcher.order()) status["routes"].push_back(describe_route(route, version, known));
+  version.program->describe(status);
+  version.request_router->describe(status);
   return status;
 }
 

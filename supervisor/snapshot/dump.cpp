@@ -63,7 +63,10 @@ struct Dump {
     manifest.shared_files = save_shared_files(shm, image);
     manifest.parts = describe_parts(image);
     manifest.created = WallClock::now();
-    return draft->publish(write_manifest(manifest));
+    const auto pin = std::make_shared<UniqueFd>(pin_folder(draft->folder()));  // before a prune can see it
+    Snapshot snapshot = draft->publish(write_manifest(manifest));
+    snapshot.pin = pin;
+    return snapshot;
   }
 
   Manifest manifest;

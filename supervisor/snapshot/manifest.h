@@ -55,6 +55,7 @@ struct FileStamp {
   int64_t modified_ns = 0;
   int64_t changed_ns = 0;
   std::string checksum;  // empty for a file so large that it goes by size and modification time
+  static auto fields(auto& m) { return std::tie(m.path, m.bytes, m.modified_ns, m.changed_ns, m.checksum); }
 };
 
 struct ProcessRecord {

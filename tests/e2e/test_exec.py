@@ -17,7 +17,7 @@ import psutil
 import pytest
 from support.models import seeded_model
 from support.paths import BUILD
-from support.server import PATIENCE_S, is_running, wait_for, write_config
+from support.server import PATIENCE_S, is_running, stoker, wait_for, write_config
 from support.streams import Stream
 
 PAGE = 64
@@ -147,6 +147,24 @@ def test_it_works_without_a_config_file_and_still_ends_with_its_workers(start):
     wait_for(lambda: not any(is_running(each.pid) for each in family), "the workers to end")
 
 
+def test_it_keeps_what_scale_has_set_until_the_file_changes_the_number(program, little, tmp_path):
+    server = program(recovery=["cold"])
+    server.cli("scale", "app", 3)
+    pids = all_pids(server)
+    assert server.ask("reload", "--exec")["unchanged"] == ["app"]
+    assert (server.worker()["replicas"], all_pids(server)) == (3, pids)
+    write_config(tmp_path / "stoker.toml", {"app": little | {"recovery": ["cold"], "replicas": 2}})
+    server.cli("reload")
+    assert server.wait(active=2) == pids[0]
+
+
+def test_the_question_of_release_0_1_0_is_answered_with_a_refusal(little, tmp_path):
+    config = write_config(tmp_path / "stoker.toml", {"app": little})
+    asked = os.environ | {"STOKER_CAN_INHERIT": "1"}
+    result = stoker("run", "-c", config, "--state-dir", tmp_path / "state", env=asked, expect=1)
+    assert result.stdout == "" and "shut the supervisor down" in result.stderr
+
+
 def test_what_would_go_wrong_is_refused_and_changes_nothing(program, upgrade, tmp_path):
     server = program(settings={"drain_timeout": 0}, recovery=["cold"])
     pid = server.wait()
@@ -226,7 +244,7 @@ def test_it_gives_way_to_a_reload_that_comes_meanwhile(program, little, tmp_path
         moving = begin_exec(server, pool, expect=1)
         write_config(tmp_path / "stoker.toml", {"app": little | {"recovery": ["cold"], "replicas": 2}})
         os.kill(server.pid, signal.SIGHUP)
-        assert "a reload is waiting" in moving.result().stderr
+        assert "a reload has come" in moving.result().stderr
         server.wait(active=2)
         os.kill(pid, signal.SIGKILL)
 

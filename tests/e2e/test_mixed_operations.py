@@ -3,53 +3,69 @@
 import contextlib
 import os
 import random
-import re
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from support.models import seeded_model, stoker_model
-from support.server import wait_for, write_config
+from support.server import is_running, wait_for, write_config
 from support.streams import Stream
 
-SEEDS = range(int(os.environ.get("STOKER_TEST_SEEDS", "1")))
+SEEDS = range(int(os.environ.get("STOKER_TEST_SEEDS", "3")))
+OPERATORS = 2
 NAMES = ["a", "b", "c"]
 REQUEST = {"prompt": list(range(10, 100)), "max_tokens": 150, "ignore_eos": True, "temperature": 0}
-# All else that a command may fail with is a fault of Stoker's.
-EXCUSES = re.compile(
-    "is free there|too little memory|already|under way|has been removed"
-    "|stopped meanwhile|is stopping|is stopped|a reload is waiting"
-    "|(copier|helper) died|killed|No such process|process has ended"
-)
+
+
+class Turns:
+    """Lets commands overlap, but for those of which one would rightly fail: every command here must succeed."""
+
+    def __init__(self):
+        self.file = threading.Lock()  # a newer reload or exec supersedes an older one
+        self.moves = threading.Lock()  # and so does a newer migration
+        self._commands = threading.Semaphore(OPERATORS)
+        self._killing = threading.Lock()
+
+    def command(self):
+        return self._commands
+
+    @contextlib.contextmanager
+    def no_command(self):
+        """A command fails if its own instance or copier is killed; the tests of each command cover that."""
+        with self._killing, contextlib.ExitStack() as held:
+            for _ in range(OPERATORS):
+                held.enter_context(self._commands)
+            yield
 
 
 def kill_one(server, choices, name):
     with contextlib.suppress(psutil.Error):
         if found := [each for each in server.descendants() if each.name() == name]:
-            choices.choice(found).send_signal(signal.SIGKILL)
+            victim = choices.choice(found)
+            victim.kill()
+            wait_for(lambda: not is_running(victim.pid), "the victim to die")
 
 
 def stall(server):
     """As on a busy host, many events then come due at once."""
     os.kill(server.pid, signal.SIGSTOP)
-    time.sleep(0.1)
+    server.cli("events")  # it needs no supervisor, and takes a while
     os.kill(server.pid, signal.SIGCONT)
 
 
-def operate(server, seed, devices, victims, snapshots, edit=None):
+def operate(server, turns, seed, devices, victims, snapshots, edit=None):
     choices = random.Random(seed)
-    for _ in range(25):
+    for _ in range(12):
         name = choices.choice(NAMES)
         action = choices.choice(
             [
                 ["park", name],
                 ["wake", name],
-                ["migrate", name, "--to", choices.choice(devices), "--force"],
+                ["migrate", name, "--to", choices.choice(devices[1:]), "--force"],
                 ["scale", name, choices.choice([1, 2])],
                 ["restart", name],
                 ["reload", "--exec"],
@@ -60,19 +76,23 @@ def operate(server, seed, devices, victims, snapshots, edit=None):
                 *([["snapshot", "create", name], ["snapshot", "prune", "--keep", 0]] if snapshots else []),
             ]
         )
-        if action == ["reload"]:
-            edit(name, choices)
         if action == "stall":
             stall(server)
         elif isinstance(action, str):
-            kill_one(server, choices, action)
+            with turns.no_command():
+                kill_one(server, choices, action)
         else:
-            result = server.cli(*action, expect=None)
-            assert result.returncode == 0 or EXCUSES.search(result.stderr), result.stderr
+            alone = {"reload": turns.file, "migrate": turns.moves, "drain": turns.moves}
+            with alone.get(action[0], contextlib.nullcontext()), turns.command():
+                if action == ["reload"]:
+                    edit(name, choices)
+                server.cli(*action)
 
 
 def mix(server, ask, seed, **choices):
-    """Two operators work while a client of each worker repeats `ask(name)`."""
+    """Two operators work while a client of each worker repeats `ask(name)`. The first of `devices` may be too small
+    for all the workers, and each of the others has room for them twice over."""
+    turns = Turns()
     done = threading.Event()
 
     def keep_asking(name):
@@ -82,7 +102,9 @@ def mix(server, ask, seed, **choices):
     with ThreadPoolExecutor(8) as pool:
         clients = [pool.submit(keep_asking, name) for name in NAMES]
         try:
-            for operator in [pool.submit(operate, server, f"{seed} {index}", **choices) for index in range(2)]:
+            for operator in [
+                pool.submit(operate, server, turns, f"{seed} {index}", **choices) for index in range(OPERATORS)
+            ]:
                 operator.result()
         finally:
             done.set()
@@ -106,22 +128,23 @@ def test_every_stream_is_whole_and_all_is_given_back(start, tmp_path, snapshots,
     keys |= {"recovery": ["standby", "snapshot" if snapshots else "cold"], "standby": 0, "restart_backoff": 0}
     workers = {"a": keys, "b": keys | {"standby": 1}, "c": keys | {"park_after": "20ms"}}
     each = model["weights_bytes"] + kv_cache
-    settings = {"cpu_devices": [each * 5 // 2, each * 3 // 2], "park_memory": each * 2}
+    settings = {"cpu_devices": [each * 5 // 2, each * 9, each * 9], "park_memory": each * 2}
     server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, **settings))
     expected = Stream(server, model="a", **REQUEST).finish().token_ids
 
     def ask(name):
         assert Stream(server, model=name, **REQUEST).finish().token_ids == expected
 
-    editing = threading.Lock()
-
     def edit(name, choices):
-        with editing:
-            workers[name] = workers[name] | {"max_sequences": choices.randrange(4, 16)}
-            write_config(tmp_path / "draft.toml", workers, **settings).replace(tmp_path / "stoker.toml")
+        # A change of `device` brings a worker that has migrated back among those that swap.
+        workers[name] = workers[name] | {
+            "max_sequences": choices.randrange(4, 16),
+            "device": choices.choice(["cpu:0", "cpu:1"]),
+        }
+        write_config(tmp_path / "stoker.toml", workers, **settings)
 
     victims = ["stoker-worker", "stoker-copier"]
-    mix(server, ask, seed, devices=["cpu:0", "cpu:1"], victims=victims, snapshots=snapshots, edit=edit)
+    mix(server, ask, seed, devices=["cpu:0", "cpu:1", "cpu:2"], victims=victims, snapshots=snapshots, edit=edit)
     for name in NAMES:
         wait_for(lambda name=name: server.worker(name)["kv"]["in_use"] == 0, "the pages")
     stop_all(server)
@@ -132,16 +155,16 @@ def test_programs_keep_their_regions_and_give_all_back(on_fake_gpus, fake_host, 
     keys = gpu_program(8, 16, retry_safe=True, restart_limit=1000, restart_backoff=0)
     own = {"a": {"parked": 1}, "b": {"standby": 1}, "c": {"park_after": "20ms"}}
     workers = {name: keys | {"path_prefix": f"/{name}"} | own[name] for name in NAMES}
-    server = on_fake_gpus(workers, gpus=2, settings={"park_memory": "64MiB"})
+    server = on_fake_gpus(workers, gpus=3, settings={"park_memory": "64MiB"})
     last = {name: server.get(f"/{name}") for name in NAMES}
 
     def ask(name):
         answer = server.get(f"/{name}")
         assert answer["secret"] == last[name]["secret"] and answer["count"] > last[name]["count"]
         last[name] = answer
-        time.sleep(0.02)
+        server.worker(name)  # a pause, in which c may park
 
     victims = [Path(sys.executable).name, "stoker-copier", "stoker-driver"]
-    mix(server, ask, seed, devices=["cuda:0", "cuda:1"], victims=victims, snapshots=True)
+    mix(server, ask, seed, devices=["cuda:0", "cuda:1", "cuda:2"], victims=victims, snapshots=True)
     stop_all(server)
-    wait_for(lambda: fake_host.used_mib(0) == fake_host.used_mib(1) == 0, "the GPUs' memory")
+    wait_for(lambda: not any(map(fake_host.used_mib, range(3))), "the GPUs' memory")

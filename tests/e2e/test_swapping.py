@@ -1,11 +1,9 @@
 """More models than fit: on a CPU device with a budget, and on a fake GPU."""
 
 import os
-import random
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,22 +94,22 @@ def test_workers_in_demand_take_turns_without_thrashing(crowd):
     assert requests > 6 * sum(wakes)  # thrashing would give each wake its three waiting requests
 
 
-def test_a_worker_that_parks_by_itself_just_as_it_is_asked_to_make_room_blocks_nobody(crowd):
-    server = crowd({name: {"park_after": "30ms", "hold_timeout": "20s"} for name in "ab"}, fit=1)
-    choices = random.Random(1)
-    with ThreadPoolExecutor(2) as pool:
-        for used, other in ["ab", "ba"] * 15:
-            server.complete("A", model=used, max_tokens=1)
-            waiting = [pool.submit(server.complete, "A", model=other, max_tokens=1)]
-            # The idle timer and the other's plan then come due in one turn of the supervisor's loop.
-            time.sleep(choices.uniform(0.024, 0.029))
-            os.kill(server.pid, signal.SIGSTOP)
-            time.sleep(0.04)
-            os.kill(server.pid, signal.SIGCONT)
-            time.sleep(choices.uniform(0, 0.001))
-            waiting.append(pool.submit(server.complete, "A", model=used, max_tokens=1))
-            for answer in waiting:
-                assert answer.result()["usage"]["completion_tokens"] == 1
+def test_a_worker_that_is_parking_by_itself_when_its_room_is_wanted_blocks_nobody(crowd, fuses):
+    server = crowd({"a": {"park_after": "1ms"}, "b": {}}, fit=1, env=fuses.env)
+    for name in "ab":
+        server.cli("stop", name)
+    server.cli("start", "b")
+    server.cli("park", "b")
+    stall = fuses.folder / "stoker-copier.stall"
+    stall.touch()
+    server.cli("start", "a")
+    wait_for(stall.read_text, "a to be copying its regions")
+    with ThreadPoolExecutor() as pool:
+        waiting = [pool.submit(server.text, model="b")]
+        wait_for(lambda: server.states()["b"] == "waking", "b to want the device")
+        waiting.append(pool.submit(server.text, model="a"))
+        stall.unlink()
+        assert waiting[0].result() == waiting[1].result()
 
 
 def test_a_load_that_is_tried_again_takes_back_the_room_that_it_has_lost(crowd, fuses):

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "base/install.h"
+#include "base/json.h"
 #include "base/overloaded.h"
 #include "supervisor/instance/process_state.h"
 
@@ -19,11 +20,11 @@ bool crashed(const ExitStatus& status) {
 
 }  // namespace
 
-EngineInstance::EngineInstance(Role initial_role, EngineRuntime& runtime, std::shared_ptr<EngineSite> home)
-    : Instance(runtime.context_, initial_role, home->site),
-      runtime_(runtime),
-      home_(std::move(home)),
-      id_(runtime.next_engine_++) {}
+EngineInstance::EngineInstance(Role initial_role, EngineProgram& program, std::shared_ptr<EngineMemory> memory)
+    : ProcessInstance(program.context_, initial_role, memory->placement),
+      program_(program),
+      memory_(std::move(memory)),
+      id_(program.next_engine_++) {}
 
 Launch EngineInstance::prepare_launch() {
   static_assert(kEngineFd == kWorkerFd + 1);
@@ -32,7 +33,7 @@ Launch EngineInstance::prepare_launch() {
                 .cwd = "/",
                 .channels = 1,
                 .private_network = role != Role::kLoader};
-  launch.readable = runtime_.model_.files;
+  launch.readable = program_.model_.files;
   return launch;
 }
 
@@ -48,49 +49,50 @@ void EngineInstance::connect(UniqueFd channel) {
 void EngineInstance::on_spawned(Sandbox& sandbox, bool restored) {
   connect(sandbox.take_channel(1));
   if (restored) return;
-  EngineSetup setup = home_->setup;
-  setup.device = site().place.name();
-  if (const auto left = context().host.rooms.budget_left(site().place))
+  EngineSetup setup = memory_->setup;
+  setup.device = placement().place().name();
+  if (const auto left = context().host.budget.budget_left(placement().place()))
     setup.budget_bytes = std::max<uint64_t>(*left, 1);
   send(setup);
 }
 
 Task<> EngineInstance::until_warm() {
   if (role == Role::kLoader) {
-    while (!home_->loaded()) co_await changed().wait();
-    expect_exit();
+    while (!memory_->loaded()) co_await changed_.wait();
+    set_state(State::kEnding);
   } else {
-    while (!said_warm() || !tuned_) co_await changed().wait();
+    while (library() != Library::kAttached || !tuned_) co_await changed_.wait();
   }
 }
 
 Task<> EngineInstance::before_resume() {
-  home_ = runtime_.home_;
+  memory_ = program_.memory_;
   co_return;
 }
 
 Task<std::vector<pid_t>> EngineInstance::find_gpu_processes() {
   std::vector<pid_t> found;
-  if (site().place.gpu) found.push_back(pid());
+  if (placement().place().gpu) found.push_back(pid());
   co_return found;
 }
 
 Task<std::string> EngineInstance::canary() {
   canary_answer_.reset();
   send(Canary{});
-  while (!canary_answer_) co_await changed().wait();
+  while (!canary_answer_) co_await changed_.wait();
   co_return *canary_answer_;
 }
 
 void EngineInstance::enlist() {
-  runtime_.dispatcher_.add_engine(id_, runtime_.ledger_of(*home_), home_->setup.max_sequences,
-                                  [this](const ToEngine& message) { send(message); });
+  program_.router_.dispatcher.add_engine(id_, program_.ledger_of(*memory_), memory_->setup.max_sequences,
+                                         [this](const ToEngine& message) { send(message); });
 }
 
-Task<> EngineInstance::withdraw() {
-  runtime_.dispatcher_.retire_engine(id_);
-  while (alive() && !runtime_.dispatcher_.engine_idle(id_)) co_await changed().wait();
-  if (alive()) runtime_.dispatcher_.remove_engine(id_);
+// An engine hands its requests over after one step, and the watchdog kills one that does not.
+Task<> EngineInstance::withdraw(Instant /*deadline*/) {
+  program_.router_.dispatcher.retire_engine(id_);
+  while (alive() && !program_.router_.dispatcher.engine_idle(id_)) co_await changed_.wait();
+  if (alive()) program_.router_.dispatcher.remove_engine(id_);
 }
 
 void EngineInstance::send(const ToEngine& message) {
@@ -100,10 +102,10 @@ void EngineInstance::send(const ToEngine& message) {
 
 void EngineInstance::receive(FromEngine message) {
   if (loss_) return;
-  Dispatcher& dispatcher = runtime_.dispatcher_;
+  Dispatcher& dispatcher = program_.router_.dispatcher;
   const Overloaded handle{
       [this](Tuned& tuned) {
-        runtime_.keep_tuning(*home_, std::move(tuned.tuning));
+        program_.keep_tuning(*memory_, std::move(tuned.tuning));
         tuned_ = true;
       },
       [this](CanaryAnswer& canary) { canary_answer_ = std::move(canary.answer); },
@@ -122,34 +124,34 @@ void EngineInstance::receive(FromEngine message) {
       },
   };
   std::visit(handle, message);
-  changed().notify_all();
+  changed_.notify_all();
 }
 
 // On a GPU the requests move on at once, long before the driver has torn the process down. On the CPU a segmentation
 // fault may have hit the KV region, and the exit status that tells is only a moment away.
 void EngineInstance::on_noticed(Death& death) {
-  if (site().place.gpu || death.planned || death.fault) hand_over(death, death.fault == Fault::Kind::kBadMemory);
+  if (placement().place().gpu || death.planned || death.fault) hand_over(death, death.fault == Fault::Kind::kBadMemory);
 }
 
 void EngineInstance::on_exited(Death& death) {
   if (!loss_) hand_over(death, touched_bad_memory(*death.status));
   if (!death.planned && !death.fault && crashed(*death.status) &&
-      runtime_.dispatcher_.blame(*loss_, describe_death())) {
-    ++runtime_.convictions_;
+      program_.router_.dispatcher.blame(*loss_, describe_death())) {
+    ++program_.router_.convictions;
   }
 }
 
 void EngineInstance::on_gone() {
   loss_->quarantine.clear();
-  runtime_.dispatcher_.dispatch();
+  program_.router_.dispatcher.dispatch();
 }
 
 void EngineInstance::hand_over(Death& death, bool regions_suspect) {
-  Dispatcher& dispatcher = runtime_.dispatcher_;
+  Dispatcher& dispatcher = program_.router_.dispatcher;
   loss_ = dispatcher.remove_engine(id_);
   death.requests = loss_->requests.size();
-  if (regions_suspect && home_ == runtime_.home_) runtime_.distrust_regions();
-  if (death.fault && dispatcher.blame(*loss_, death.cause)) ++runtime_.convictions_;
+  if (regions_suspect && memory_ == program_.memory_) program_.empty_cache(true);
+  if (death.fault && dispatcher.blame(*loss_, death.cause)) ++program_.router_.convictions;
   dispatcher.dispatch();
 }
 
@@ -166,7 +168,7 @@ Task<> EngineInstance::watch_progress() {
     if (silent_looks == 1) send(Ping{});
     co_await sleep_for(limit / kLooks);
 
-    const bool watched = (in_place || leaving) && !suspended();
+    const bool watched = state() == State::kReady || state() == State::kDraining;
     silent_looks = watched && steps_heard_ == steps ? silent_looks + 1 : 0;
     unparsed_looks = watched && parse_due && parses_answered_ == parses ? unparsed_looks + 1 : 0;
     if (silent_looks <= kLooks && unparsed_looks <= kLooks) continue;
@@ -176,6 +178,17 @@ Task<> EngineInstance::watch_progress() {
       die(formatted("it hung: no progress for {}", format_duration(limit)), Fault::Kind::kFailed);
     }
   }
+}
+
+Json EngineInstance::serialize(const KeepFd& keep) const {
+  Json saved = ProcessInstance::serialize(keep);
+  saved["engine_link"] = keep(link_->fd());
+  return saved;
+}
+
+void EngineInstance::inherit(const Json& saved, const TakeFd& take) {
+  ProcessInstance::inherit(saved, take);
+  connect(take(saved.at("engine_link")));
 }
 
 }  // namespace stoker

@@ -3,20 +3,20 @@
 #include <optional>
 #include <string>
 
-#include "supervisor/runtimes/builtin/engine_runtime.h"
+#include "supervisor/runtimes/builtin/engine_program.h"
 
 namespace stoker {
 
 // One stoker-worker process.
-class EngineInstance : public Instance {
+class EngineInstance : public ProcessInstance {
  public:
-  EngineInstance(Role role, EngineRuntime& runtime, std::shared_ptr<EngineSite> home);
+  EngineInstance(Role role, EngineProgram& program, std::shared_ptr<EngineMemory> memory);
 
   void enlist() override;
-  Task<> withdraw() override;
+  Task<> withdraw(Instant deadline) override;
 
-  bool can_be_bequeathed() const override { return Instance::can_be_bequeathed() && link_->between_frames(); }
-  Json bequeath(const KeepFd& keep) const override;
+  bool can_be_serialized() const override { return ProcessInstance::can_be_serialized() && link_->between_frames(); }
+  Json serialize(const KeepFd& keep) const override;
   void inherit(const Json& saved, const TakeFd& take) override;
 
  private:
@@ -37,8 +37,8 @@ class EngineInstance : public Instance {
   void hand_over(Death& death, bool regions_suspect);
   Task<> watch_progress();
 
-  EngineRuntime& runtime_;
-  std::shared_ptr<EngineSite> home_;
+  EngineProgram& program_;
+  std::shared_ptr<EngineMemory> memory_;
   EngineId id_;
   std::optional<Link> link_;
   std::optional<std::string> canary_answer_;

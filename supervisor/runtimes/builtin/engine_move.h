@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "supervisor/memory/region_mover.h"
-#include "supervisor/runtimes/builtin/engine_runtime.h"
+#include "supervisor/runtimes/builtin/engine_program.h"
 
 namespace stoker {
 
@@ -11,19 +11,19 @@ namespace stoker {
 // pages in the new prefix cache, and computes only its last few tokens again.
 class EngineMove : public LiveMove {
  public:
-  EngineMove(EngineRuntime& runtime, const std::shared_ptr<Site>& target);
+  EngineMove(EngineProgram& program, const std::shared_ptr<Placement>& target);
 
   Task<> make_regions(Phases& phases) override;
-  std::shared_ptr<Instance> make_instance() override;
+  std::shared_ptr<ProcessInstance> make_instance() override;
   Task<> catch_up(Phases& phases) override;
   void commit() override;
 
  private:
   RegionHandle source_region(const std::string& name) const;
 
-  EngineRuntime& runtime_;
-  std::shared_ptr<EngineSite> source_;
-  std::shared_ptr<EngineSite> target_;
+  EngineProgram& program_;
+  std::shared_ptr<EngineMemory> source_;
+  std::shared_ptr<EngineMemory> target_;
   uint64_t generation_;
   RegionMover mover_;
 };

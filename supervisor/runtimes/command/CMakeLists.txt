@@ -1,3 +1,3 @@
-stoker_library(stoker_command_runtime
-  SOURCES command_instance.cpp command_runtime.cpp inheritance.cpp port.cpp program_files.cpp
-  PUBLIC stoker_instance)
+stoker_library(stoker_command_program
+  SOURCES command_instance.cpp command_program.cpp command_router.cpp port.cpp program_files.cpp
+  PUBLIC stoker_process_instance)

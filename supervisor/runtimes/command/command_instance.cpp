@@ -19,6 +19,8 @@ namespace stoker {
 namespace {
 
 constexpr int kFailedProbesToKill = 3;
+// Many servers log a traceback only after they have answered, and the instance is killed once its step has failed.
+constexpr Duration kTimeToLogFailure = std::chrono::milliseconds(500);
 
 bool may_be_checkpointed(const WorkerConfig& config) {
   return config.recovery.empty() || std::ranges::count(config.recovery, Route::kSnapshot) > 0 || config.parked > 0;
@@ -28,31 +30,30 @@ bool succeeded(const HttpResponse& response) { return response.status >= 200 && 
 
 }  // namespace
 
-CommandInstance::CommandInstance(WorkerContext& context, Role initial_role, CommandRuntime& runtime, Port own_port)
-    : Instance(context, initial_role, context.site),
-      runtime_(runtime),
-      port_(std::move(own_port)),
-      upstream_(port_.number()) {}
+CommandInstance::CommandInstance(WorkerContext& context, Role initial_role, CommandProgram& program)
+    : ProcessInstance(context, initial_role, context.placement),
+      program_(program),
+      upstream_(std::in_place, port_.number()) {}
 
 std::map<std::string, std::string> CommandInstance::environment() const {
   std::map<std::string, std::string> env =
       default_environment(port_.number(), context().gpu() && may_be_checkpointed(context().config));
   if (context().wanted_device().starts_with("cpu") || !command().devices.empty() ||
       context().host.driver.known_gpus().size() > 1) {
-    env[kVisibleDevices] = join(runtime_.gpus_to_show(), ",");
+    env[kVisibleDevices] = join(program_.gpus_to_show(), ",");
   }
   for (const auto& [name, value] : command().env) env[name] = port_.substitute(value);
   return env;
 }
 
 std::vector<std::string> CommandInstance::visible_gpus() const {
-  return command().env.contains(kVisibleDevices) ? std::vector<std::string>() : runtime_.gpus_to_show();
+  return command().env.contains(kVisibleDevices) ? std::vector<std::string>() : program_.gpus_to_show();
 }
 
 // What is free, plus what the regions hold: its fall over a start is what the instance itself took.
 Task<int64_t> CommandInstance::unclaimed_gpu_bytes() {
-  auto bytes = static_cast<int64_t>(co_await runtime_.free_gpu_bytes());
-  for (const RegionStore* store : {&context().site->regions, &context().host.shared_regions}) {
+  auto bytes = static_cast<int64_t>(co_await program_.free_gpu_bytes());
+  for (const RegionStore* store : {&context().placement->regions, &context().host.shared_regions}) {
     for (const auto& [name, region] : store->regions()) {
       if (region.device != "cpu") bytes += static_cast<int64_t>(region.bytes);
     }
@@ -61,18 +62,18 @@ Task<int64_t> CommandInstance::unclaimed_gpu_bytes() {
 }
 
 Task<> CommandInstance::before_start() {
-  co_await runtime_.require_room();
-  if (runtime_.gpu_bytes_ != 0) co_return;
+  co_await program_.require_room();
+  if (program_.gpu_bytes_ != 0) co_return;
   others_at_start_ = bytes_of_others();
   unclaimed_at_start_ = co_await unclaimed_gpu_bytes();
 }
 
 std::optional<uint64_t> CommandInstance::bytes_of_others() const {
   const auto is_changing = [this](const auto& other) {
-    return other.get() != this && !other->gone() && !other->in_place;
+    return other.get() != this && other->state() != State::kGone && !other->in_place();
   };
-  if (std::ranges::any_of(runtime_.crew_.all(), is_changing)) return std::nullopt;
-  return context().host.rooms.bytes_beside(site());
+  if (std::ranges::any_of(context().instances.all(), is_changing)) return std::nullopt;
+  return context().host.budget.bytes_beside(placement());
 }
 
 // The fall in free memory is exact unless other workers came or went meanwhile. The driver's figure for the processes
@@ -81,13 +82,13 @@ Task<uint64_t> CommandInstance::measure_gpu_bytes() {
   const int64_t unclaimed = co_await unclaimed_gpu_bytes();
   if (others_at_start_ && others_at_start_ == bytes_of_others())
     co_return std::max<int64_t>(unclaimed_at_start_ - unclaimed, 0);
-  const uint64_t bytes = co_await context().host.driver.process_bytes(site().place.gpu_uuid(), pids());
-  co_return bytes > site().resident_bytes() ? bytes - site().resident_bytes() : bytes;
+  const uint64_t bytes = co_await context().host.driver.process_bytes(placement().place().gpu_uuid(), pids());
+  co_return bytes > placement().resident_bytes() ? bytes - placement().resident_bytes() : bytes;
 }
 
 Launch CommandInstance::prepare_launch() {
   Launch launch{.env = environment(), .cwd = command().cwd};
-  launch.readable = runtime_.files();
+  launch.readable = program_.files();
   for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
   if (command().ready.kind == Readiness::Kind::kNotify) {
     notify_name_ = formatted("stoker-notify-{:016x}", random_u64());
@@ -106,16 +107,16 @@ void CommandInstance::begin_probing() {
 void CommandInstance::on_line(const std::string& line) {
   if (command().ready.kind != Readiness::Kind::kLog || line.find(command().ready.text) == std::string::npos) return;
   logged_ready_ = true;
-  changed().notify_all();
+  changed_.notify_all();
 }
 
 Task<> CommandInstance::until_warm() {
   if (notify_socket_) co_await until_notified();
-  while (command().ready.kind == Readiness::Kind::kLog && !logged_ready_) co_await changed().wait();
+  while (command().ready.kind == Readiness::Kind::kLog && !logged_ready_) co_await changed_.wait();
   co_await until_answering();
-  while (uses_library() && !said_warm()) co_await changed().wait();
+  while (library() == Library::kWarmingUp) co_await changed_.wait();
   for (const HttpRequest& request : command().warmup) co_await call(request, "the warm-up request");
-  if (runtime_.gpu_bytes_ == 0 && site().place.gpu) runtime_.gpu_bytes_ = co_await measure_gpu_bytes();
+  if (program_.gpu_bytes_ == 0 && placement().place().gpu) program_.gpu_bytes_ = co_await measure_gpu_bytes();
 }
 
 Task<> CommandInstance::until_notified() {
@@ -154,11 +155,16 @@ Task<> CommandInstance::until_answering() {
 }
 
 Task<HttpResponse> CommandInstance::call(HttpRequest request, std::string purpose) {
-  HttpResponse response = co_await send_request(port(), request, kNever);
-  if (!succeeded(response)) {
-    fail("{} {} {} got the status {}: {:.200}", purpose, request.method, request.path, response.status, response.body);
+  std::string problem;
+  try {
+    HttpResponse response = co_await send_request(port(), request, kNever);
+    if (succeeded(response)) co_return response;
+    problem = formatted("got the status {}: {:.200}", response.status, response.body);
+  } catch (const Error& error) {
+    problem = formatted("failed: {}", error.what());
   }
-  co_return response;
+  co_await sleep_for(kTimeToLogFailure);
+  fail("{} {} {} {}", purpose, request.method, request.path, problem);
 }
 
 Task<> CommandInstance::run_hooks(const std::vector<Hook>& hooks, std::string key) {
@@ -190,12 +196,12 @@ Task<std::string> CommandInstance::canary() {
 }
 
 Task<> CommandInstance::before_suspend() {
-  if (const uint64_t available = available_host_bytes(); runtime_.gpu_bytes_ > available) {
-    fail("its checkpoint needs {} of RAM, and {} is available", format_bytes(runtime_.gpu_bytes_),
+  if (const uint64_t available = available_host_bytes(); program_.gpu_bytes_ > available) {
+    fail("its checkpoint needs {} of RAM, and {} is available", format_bytes(program_.gpu_bytes_),
          format_bytes(available));
   }
   co_await run_hooks(command().before_snapshot, "before_snapshot");
-  upstream_.close_connections();
+  upstream_->close_connections();
 }
 
 Task<> CommandInstance::after_resume() {
@@ -204,18 +210,17 @@ Task<> CommandInstance::after_resume() {
 }
 
 Task<std::vector<pid_t>> CommandInstance::find_gpu_processes() {
-  if (!site().place.gpu) co_return std::vector<pid_t>();
+  if (!placement().place().gpu) co_return std::vector<pid_t>();
   co_return co_await context().host.driver.cuda_processes(pids(), context().config.driver_timeout);
 }
 
 Task<std::string> CommandInstance::why_no_checkpoint() {
+  if (requests_ > 0) co_return "some of its requests have not ended";
   if (command().devices.size() > 1) co_return "it uses several GPUs, and a checkpoint would hang on their communicator";
-  if (!site().place.gpu) co_return "";
+  if (!placement().place().gpu) co_return "";
   if (const std::string& why = context().host.driver.why_no_checkpoint(); !why.empty()) co_return why;
   co_return co_await find_checkpoint_hazard(pids());
 }
-
-void CommandInstance::enlist() { runtime_.gate_.changed().notify_all(); }
 
 Task<Forwarded> CommandInstance::forward(Exchange& exchange, std::string target) {
   if (being_killed(pid())) {
@@ -225,20 +230,20 @@ Task<Forwarded> CommandInstance::forward(Exchange& exchange, std::string target)
   }
   ++requests_;
   const Finally done([this] {
-    if (--requests_ == 0) changed().notify_all();
+    if (--requests_ == 0) changed_.notify_all();
   });
-  co_return co_await upstream_.forward(exchange, std::move(target));
+  co_return co_await upstream_->forward(exchange, std::move(target));
 }
 
-Task<> CommandInstance::withdraw() {
-  co_await changed().until([this] { return requests_ == 0 || !alive(); }, after(context().host.config.drain_timeout));
+Task<> CommandInstance::withdraw(Instant deadline) {
+  co_await changed_.until([this] { return requests_ == 0 || !alive(); }, deadline);
 }
 
 Task<> CommandInstance::end_gracefully() {
-  expect_exit();
-  upstream_.close_connections();
+  set_state(State::kEnding);
+  upstream_->close_connections();
   signal(command().stop_signal);
-  co_await until_exited(after(command().stop_timeout));
+  co_await until(State::kExited, after(command().stop_timeout));
   kill();
 }
 
@@ -246,16 +251,30 @@ Task<> CommandInstance::probe_liveness() {
   const HttpRequest probe{.path = command().liveness};
   for (int failures = 0; alive();) {
     co_await sleep_for(command().liveness_interval);
-    if (!in_place || suspended()) continue;
+    if (state() != State::kReady) continue;
     try {
       const HttpResponse response = co_await send_request(port(), probe, after(command().liveness_interval));
       if (!succeeded(response)) fail("it answered {}", response.status);
       failures = 0;
     } catch (const Error& error) {
-      if (++failures < kFailedProbesToKill || !in_place) continue;
+      if (++failures < kFailedProbesToKill || state() != State::kReady) continue;
       die(formatted("it failed {} liveness probes in a row: {}", failures, error.what()));
     }
   }
+}
+
+Json CommandInstance::serialize(const KeepFd& keep) const {
+  Json saved = ProcessInstance::serialize(keep);
+  saved["port"] = port_.number();
+  saved["port_claim"] = keep(port_.claim());
+  return saved;
+}
+
+void CommandInstance::inherit(const Json& saved, const TakeFd& take) {
+  port_ = Port(saved.at("port"), take(saved.at("port_claim")));
+  upstream_.emplace(port_.number());
+  ProcessInstance::inherit(saved, take);
+  begin_probing();
 }
 
 }  // namespace stoker

@@ -5,22 +5,22 @@
 
 #include "supervisor/http/client.h"
 #include "supervisor/http/proxy.h"
-#include "supervisor/runtimes/command/command_runtime.h"
+#include "supervisor/runtimes/command/command_program.h"
 #include "supervisor/runtimes/command/port.h"
 
 namespace stoker {
 
 // One copy of a program, with all its processes, on a port of its own.
-class CommandInstance : public Instance {
+class CommandInstance : public ProcessInstance {
  public:
-  CommandInstance(WorkerContext& context, Role role, CommandRuntime& runtime, Port own_port = {});
+  CommandInstance(WorkerContext& context, Role role, CommandProgram& program);
 
-  void enlist() override;
-  Task<> withdraw() override;
+  void enlist() override {}
+  Task<> withdraw(Instant deadline) override;
   Task<> end_gracefully() override;
   Task<std::string> why_no_checkpoint() override;
 
-  Json bequeath(const KeepFd& keep) const override;
+  Json serialize(const KeepFd& keep) const override;
   void inherit(const Json& saved, const TakeFd& take) override;
 
   Task<Forwarded> forward(Exchange& exchange, std::string target);
@@ -34,14 +34,14 @@ class CommandInstance : public Instance {
   void on_spawned(Sandbox& sandbox, bool restored) override;
   Task<> until_warm() override;
   Task<> before_suspend() override;
-  Task<> before_resume() override { return runtime_.require_room(); }
+  Task<> before_resume() override { return program_.require_room(); }
   Task<> after_resume() override;
   Task<std::vector<pid_t>> find_gpu_processes() override;
   Task<std::string> canary() override;
   void on_line(const std::string& line) override;
   void on_noticed(Death& death) override { death.requests = requests_; }
 
-  const CommandConfig& command() const { return runtime_.command(); }
+  const CommandConfig& command() const { return program_.command(); }
   std::map<std::string, std::string> environment() const;
   Task<> until_notified();
   Task<> until_answering();
@@ -53,9 +53,9 @@ class CommandInstance : public Instance {
   std::optional<uint64_t> bytes_of_others() const;
   Task<uint64_t> measure_gpu_bytes();
 
-  CommandRuntime& runtime_;
+  CommandProgram& program_;
   Port port_;
-  Upstream upstream_;
+  std::optional<Upstream> upstream_;
   std::string notify_name_;
   UniqueFd notify_socket_;
   bool logged_ready_ = false;

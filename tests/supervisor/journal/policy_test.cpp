@@ -1,9 +1,5 @@
 #include <gtest/gtest.h>
 
-#include <random>
-#include <set>
-
-#include "supervisor/policy/lifecycle.h"
 #include "supervisor/policy/routes.h"
 
 namespace stoker {
@@ -12,50 +8,6 @@ namespace {
 using namespace std::chrono_literals;
 using enum Route;
 using Routes = std::vector<Route>;
-
-WorkerState after_events(WorkerState state, std::initializer_list<WorkerEvent> events) {
-  for (const WorkerEvent event : events) state = transition(state, event).next;
-  return state;
-}
-
-TEST(Lifecycle, FromAnyStateAStopEndsInStoppedAndAStartThenInReady) {
-  for (int each = 0; each < kWorkerStates; ++each) {
-    const WorkerState state = after_events(static_cast<WorkerState>(each), {WorkerEvent::kStop, WorkerEvent::kEmpty});
-    EXPECT_EQ(state, WorkerState::kStopped);
-    EXPECT_EQ(after_events(state, {WorkerEvent::kStart, WorkerEvent::kUp}), WorkerState::kReady);
-  }
-}
-
-// Follows what the actions would have done, over random events.
-TEST(Lifecycle, LaunchesAndClearsAlternateAndRequestsAreNeverHeldInVain) {
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the run must repeat
-  std::set<WorkerState> seen;
-  WorkerState state = WorkerState::kStopped;
-  bool launched = false;
-  bool serving = false;
-  for (int step = 0; step < 20'000; ++step) {
-    const auto event = static_cast<WorkerEvent>(random() % kWorkerEvents);
-    const Transition result = transition(state, event);
-    if (launched && event == WorkerEvent::kUp) serving = true;
-    if (event == WorkerEvent::kDown || event == WorkerEvent::kPark) serving = false;
-    if (result.action == WorkerAction::kLaunch) {
-      ASSERT_FALSE(launched);
-      launched = true;
-    } else if (result.action == WorkerAction::kWake) {
-      ASSERT_TRUE(in_parking(state) && state != WorkerState::kWaking);  // one wake at a time
-    } else if (result.action != WorkerAction::kNone) {
-      ASSERT_EQ(result.action == WorkerAction::kDrain, serving);  // what serves is never cut off
-      launched = serving = false;
-    }
-    state = result.next;
-    seen.insert(state);
-    ASSERT_EQ(admission(state), serving    ? Admission::kServe
-                                : launched ? Admission::kHold
-                                           : Admission::kRefuse)
-        << to_string(state);
-  }
-  EXPECT_EQ(seen.size(), kWorkerStates);
-}
 
 TEST(Routes, AConfiguredOrderStandsAndEndsInCold) {
   EXPECT_EQ(order_routes({kSnapshot}, {{kCold, 1ms}, {kSnapshot, 1s}}), (Routes{kSnapshot, kCold}));

@@ -8,7 +8,7 @@
 #include "supervisor/http/client.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/runtimes/builtin/step_tokens.h"
-#include "supervisor/runtimes/command/command_runtime.h"
+#include "supervisor/runtimes/command/command_program.h"
 
 namespace stoker::bench {
 

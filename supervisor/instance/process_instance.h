@@ -1,0 +1,145 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "base/phases.h"
+#include "ipc/worker_protocol.h"
+#include "supervisor/async/job.h"
+#include "supervisor/async/link.h"
+#include "supervisor/instance/context.h"
+#include "supervisor/instance/output_reader.h"
+#include "supervisor/policy/remap.h"
+#include "supervisor/process/sandbox.h"
+#include "supervisor/snapshot/dump.h"
+
+namespace stoker {
+
+// One process tree of a worker, from its start to its reaping: the steps that every kind of worker takes, with hooks
+// for what differs. Each step throws an Error that says why if the instance dies or a deadline passes, and the instance
+// is of no use after that.
+class ProcessInstance : public Instance {
+ public:
+  ProcessInstance(WorkerContext& context, Role role, std::shared_ptr<Placement> placement);
+
+  // Launches the program and waits until it is warm.
+  Task<> start(Phases& phases);
+  // Brings back a snapshot's processes, suspended.
+  Task<> restore(Snapshot snapshot, Phases& phases);
+  // Detaches the regions and has the driver checkpoint the processes, which then hold no GPU memory.
+  Task<> suspend(Phases& phases);
+  // It comes back on the worker's placement, wherever it was before.
+  Task<> resume(Phases& phases);
+  // Writes a suspended instance to the store, which ends it. The regions and processes are filled in here.
+  Task<Snapshot> dump(DumpRequest request);
+  Task<std::string> run_canary();
+
+  Task<> rest() override;
+  Task<> end_gracefully() override;
+  void kill() override;
+  // Ends it as a failure if a signal has stopped its main process.
+  void die_if_stopped();
+  // Empty if suspend() can be expected to work and be undone.
+  virtual Task<std::string> why_no_checkpoint();
+
+  // For an exec of the supervisor. inherit() takes the place of start().
+  virtual bool can_be_serialized() const;
+  virtual Json serialize(const KeepFd& keep) const;
+  virtual void inherit(const Json& saved, const TakeFd& take);
+
+  std::vector<std::string> last_lines() const override;
+  std::vector<pid_t> pids() const;
+  Instant created() const { return created_; }
+  const Sandbox* sandbox() const { return sandbox_.get(); }
+  const Placement& placement() const { return *placement_; }
+  bool uses_region(const std::string& name) const { return region_names_.contains(name); }
+
+  std::string expected_canary;
+
+ protected:
+  static Launch with_worker_channel(Launch launch);
+
+  virtual Task<> before_start();
+  virtual Launch prepare_launch() = 0;
+  // The UUIDs of the GPUs that a new process would see.
+  virtual std::vector<std::string> visible_gpus() const;
+  // The TCP port for this copy to listen on, or 0.
+  virtual uint16_t port() { return 0; }
+  // It has processes: new ones, or restored and still suspended.
+  virtual void on_spawned(Sandbox& sandbox, bool restored) = 0;
+  virtual Task<> until_warm() = 0;
+  virtual Task<> before_suspend();
+  virtual Task<> before_resume();
+  virtual Task<> after_resume();
+  virtual Task<std::vector<pid_t>> find_gpu_processes() = 0;
+  virtual Task<std::string> canary() = 0;
+  virtual void on_line(const std::string& /*line*/) {}
+  // Takes in the messages that a dying instance had already sent.
+  virtual void drain_messages() {}
+  // The three moments of a death: it is noticed, the exit status is known, every process has been reaped.
+  virtual void on_noticed(Death& /*death*/) {}
+  virtual void on_exited(Death& /*death*/) {}
+  virtual void on_gone() {}
+
+  // Ends it as a failure. The first cause stands.
+  void die(std::string cause, std::optional<Fault::Kind> fault = std::nullopt);
+  void signal(int number);
+  // What a step is waiting for, to be said if its time runs out.
+  void set_holdup(std::string holdup) { holdup_ = std::move(holdup); }
+  // Runs a step until it ends, the instance dies or the time is up. `what` follows "it did not".
+  Task<> guard(Task<> step, Duration limit, std::string what);
+
+  WorkerContext& context() const { return context_; }
+
+  // How far the program has come with the worker library.
+  enum class Library : uint8_t { kUnused, kWarmingUp, kAttached, kDetached };
+  Library library() const { return library_; }
+
+ private:
+  void adopt(std::unique_ptr<Sandbox> sandbox, bool restored);
+  void watch(std::unique_ptr<Sandbox> sandbox, UniqueFd channel, UniqueFd output);
+  Task<> spawn_and_warm(Phases& phases);
+  Task<> spawn_restored(const Snapshot& snapshot, Phases& phases);
+  Task<> checkpoint_gpu_processes();
+  Task<> detach();
+  Task<> attach(Phases& phases);
+  Task<> await_end();
+  Task<> watch_for_stop();
+  Task<> throw_death();
+  RegionStore& store_for(const std::string& region) const { return context_.host.store_for(region, *placement_); }
+
+  // library_link.cpp: the supervisor's side of the worker library
+  void receive(FromWorker message);
+  void require_budget(const RegionHandle& region) const;
+  Task<> grant(RegionRequest request);
+  void hold_lifeline(UniqueFd lifeline);
+  Task<> watch_lifeline(UniqueFd lifeline);
+
+  WorkerContext& context_;
+  std::shared_ptr<Placement> placement_;
+  GpuView gpus_;
+  Instant created_ = Clock::now();
+  std::vector<pid_t> gpu_pids_;
+  std::set<std::string> region_names_;
+  std::string holdup_;
+  Library library_ = Library::kUnused;
+  std::optional<Fault> fault_;
+
+  std::unique_ptr<Sandbox> sandbox_;
+  std::optional<Link> link_;
+  std::optional<OutputReader> output_;
+  JobSet grants_;
+  UniqueFd lifeline_fd_;
+  Job lifeline_;
+  Job stop_watch_;
+  Job end_watch_;
+};
+
+// Every instance of a real version is one.
+inline ProcessInstance& processes_of(Instance& instance) { return static_cast<ProcessInstance&>(instance); }
+
+}  // namespace stoker

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "supervisor/memory/parked_regions.h"
+#include "supervisor/memory/place.h"
+#include "supervisor/memory/region_store.h"
+
+namespace stoker {
+
+// The devices that a version of a worker runs on, and its regions there. A migration makes a second placement.
+struct Placement {
+  explicit Placement(ParkStore& store) : parked(store, regions, devices) {}
+
+  // The device that holds the regions.
+  const Place& place() const { return devices.front(); }
+
+  uint64_t resident_bytes() const {
+    uint64_t bytes = 0;
+    for (const auto& [name, region] : regions.regions()) bytes += place().holds(region) ? region.bytes : 0;
+    return bytes;
+  }
+
+  void clear() {
+    regions.clear();
+    parked.clear();
+  }
+
+  std::vector<Place> devices{Place()};  // never empty
+  RegionStore regions;
+  ParkedRegions parked;
+};
+
+}  // namespace stoker

@@ -1,0 +1,130 @@
+#include "supervisor/runtimes/command/command_program.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+#include "base/json.h"
+#include "base/overloaded.h"
+#include "base/text.h"
+#include "supervisor/instance/devices.h"
+#include "supervisor/runtimes/command/command_instance.h"
+#include "supervisor/runtimes/command/program_files.h"
+
+namespace stoker {
+namespace {
+
+Json to_json(const HttpRequest& request) { return {request.method, request.path, request.body, request.headers}; }
+
+Json to_json(const Hook& hook) {
+  const Overloaded convert{[](const HttpRequest& request) { return to_json(request); },
+                           [](const Argv& argv) { return Json(argv); }};
+  return std::visit(convert, hook);
+}
+
+// All that is done to a program before it is dumped.
+std::string digest_of_preparation(const CommandConfig& command) {
+  Json steps = Json::array();
+  for (const HttpRequest& request : command.warmup) steps.push_back(to_json(request));
+  if (command.canary) steps.push_back({to_json(command.canary->request), command.canary->pointer});
+  for (const Hook& hook : command.before_snapshot) steps.push_back(to_json(hook));
+  return hash_text(to_text(steps)).hex();
+}
+
+}  // namespace
+
+// The program sees its own GPU first, and then the others of that type, as a move between them needs.
+std::vector<std::string> CommandProgram::gpus_to_show() const {
+  const std::vector<Gpu>& gpus = context_.host.driver.known_gpus();
+  std::vector<std::string> uuids;
+  for (const int index : command().devices) {
+    if (std::cmp_greater_equal(index, gpus.size())) {
+      fail_input("`devices` names GPU {}, but this host has {}", index, gpus.size());
+    }
+    uuids.push_back(gpus[index].uuid);
+  }
+  if (!uuids.empty() || !context_.gpu()) return uuids;
+  uuids.push_back(context_.gpu()->uuid);
+  for (const Gpu& gpu : gpus) {
+    if (gpu.name == context_.gpu()->name && gpu.uuid != uuids.front()) uuids.push_back(gpu.uuid);
+  }
+  return uuids;
+}
+
+std::string CommandProgram::why_no_move(const Place& target) const {
+  if (!command().devices.empty()) return "its `devices` key names its GPUs";
+  if (context_.gpu() && command().env.contains(kVisibleDevices)) return formatted("its `env` sets {}", kVisibleDevices);
+  if (!target.same_type(context_.place())) return "a command moves only between devices of one type";
+  for (const auto& [name, region] : context_.host.shared_regions.regions()) {
+    const auto uses_it = [&name](const auto& instance) { return processes_of(*instance).uses_region(name); };
+    if (region.device != "cpu" && std::ranges::any_of(context_.instances.all(), uses_it)) {
+      return formatted("it uses the region {}, which other workers may need where it is", name);
+    }
+  }
+  return "";
+}
+
+std::map<std::string, std::string> default_environment(uint16_t port, bool checkpointed_on_gpu) {
+  constexpr const char* kCompileThreads = "TORCHINDUCTOR_COMPILE_THREADS";
+  std::map<std::string, std::string> env{{"PORT", std::to_string(port)}, {"PYTHONUNBUFFERED", "1"}};
+  // PyTorch otherwise forks a compile worker for each core, and a snapshot would hold the memory of each.
+  if (checkpointed_on_gpu && std::getenv(kCompileThreads) == nullptr) env[kCompileThreads] = "1";
+  return env;
+}
+
+Task<> CommandProgram::prepare() {
+  co_await choose_device(true);
+  std::vector<Place> named;
+  for (const std::string& uuid : command().devices.empty() ? std::vector<std::string>() : gpus_to_show())
+    named.push_back(co_await find_place(context_.host.driver, context_.host.config, uuid));
+  if (!named.empty()) context_.placement->devices = named;
+  Task<std::vector<fs::path>> listing = in_thread([config = command()] { return program_files(config); });
+  files_ = co_await listing;
+}
+
+Identity CommandProgram::identity() const {
+  Identity identity = common_identity();
+  identity["command"] = to_text(Json(command().argv));
+  identity["cwd"] = command().cwd;
+  identity["env (hashed)"] = hash_text(to_text(Json(command().env))).hex();
+  identity["warm-up (hashed)"] = digest_of_preparation(command());
+  std::string names;
+  for (const fs::path& file : files_) names.append(file).push_back('\0');
+  identity["list of files (hashed)"] = hash_text(names).hex();
+  return identity;
+}
+
+std::shared_ptr<ProcessInstance> CommandProgram::make_instance(Instance::Role role) {
+  return std::make_shared<CommandInstance>(context_, role, *this);
+}
+
+Program::Footprint CommandProgram::footprint(const Place& /*place*/) const {
+  const uint64_t regions = context_.placement->resident_bytes() + context_.placement->parked.evicted_bytes();
+  return {.regions = regions, .instance = gpu_bytes_, .replicas = gpu_bytes_ * context_.config.replicas};
+}
+
+Task<uint64_t> CommandProgram::free_gpu_bytes() {
+  if (!context_.gpu()) co_return 0;
+  co_return co_await context_.host.driver.free_bytes(context_.gpu()->uuid);
+}
+
+// A restore that runs out of GPU memory cannot be tried again, so it is not begun without room.
+Task<> CommandProgram::require_room() {
+  const bool room = co_await has_room();
+  if (room) co_return;
+  co_await context_.instances.until_dead_are_gone();
+  const uint64_t free = co_await free_gpu_bytes();
+  if (free >= gpu_bytes_) co_return;
+  throw NoRoom(formatted("it needs {} of GPU memory, and {} has {} free", format_bytes(gpu_bytes_), context_.device(),
+                         format_bytes(free)));
+}
+
+void CommandProgram::describe(Json& status) const { status["command"] = command().argv; }
+
+Json CommandProgram::serialize() const { return {{"files", files_}, {"gpu_bytes", gpu_bytes_}}; }
+
+void CommandProgram::inherit(const Json& saved) {
+  saved.at("files").get_to(files_);
+  gpu_bytes_ = saved.at("gpu_bytes");
+}
+
+}  // namespace stoker

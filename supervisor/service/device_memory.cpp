@@ -1,0 +1,226 @@
+#include "supervisor/service/device_memory.h"
+
+#include "base/finally.h"
+#include "base/json.h"
+#include "supervisor/instance/devices.h"
+#include "supervisor/memory/region_mover.h"
+#include "supervisor/process/procfs.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kRestoreTries = 3;
+// A start that takes longer than this has most likely taken its memory, and should keep no other worker waiting.
+constexpr Duration kLongestReservation = std::chrono::seconds(10);
+
+// The checkpointed replicas of a parked worker. When the RAM is needed they are killed, and the worker later wakes from
+// its snapshot.
+class RestingProcesses : public Parked {
+ public:
+  explicit RestingProcesses(const Instances::List& instances) {
+    for (const auto& each : instances) bytes_.emplace_back(each, anonymous_bytes(processes_of(*each).pids()));
+  }
+
+  uint64_t ram_bytes() const override {
+    uint64_t total = 0;
+    for (const auto& [instance, bytes] : bytes_) total += rests(instance.lock()) ? bytes : 0;
+    return total;
+  }
+
+  Task<> leave_ram() override {
+    for (const auto& [instance, bytes] : bytes_) {
+      if (rests(instance.lock())) instance.lock()->kill();
+    }
+    co_return;
+  }
+
+ private:
+  static bool rests(const std::shared_ptr<Instance>& instance) {
+    return instance && instance->in_place() && instance->role == Instance::Role::kResting;
+  }
+
+  std::vector<std::pair<std::weak_ptr<Instance>, uint64_t>> bytes_;
+};
+
+Task<> keep_for_a_while(Reservation /*reservation*/) { co_await sleep_for(kLongestReservation); }
+
+}  // namespace
+
+uint64_t DeviceMemory::bytes() const {
+  uint64_t total = context_.placement->resident_bytes();
+  // An instance of unknown size still counts.
+  const uint64_t each = std::max<uint64_t>(program_.footprint(context_.place()).replicas / context_.config.replicas, 1);
+  for (const auto& instance : context_.instances.all()) {
+    if (context_.gpu() && instance->state() != Instance::State::kGone && !instance->suspended()) total += each;
+  }
+  return total;
+}
+
+// A new version is taken to be as large as the old one, unless it is known to be larger.
+Task<bool> DeviceMemory::has_room_beside(Version& other) {
+  const auto& old = static_cast<DeviceMemory&>(other.memory());
+  if (&old == this) co_return co_await program_.has_room();
+  const Place place = context_.place();
+  if (place.key() != old.context_.place().key() || (!place.gpu && !budget_of(context_.host.config, place)))
+    co_return true;
+  const Program::Footprint own = program_.footprint(place);
+  const uint64_t evicted = old.context_.placement->parked.evicted_bytes();
+  const uint64_t old_instances = old.program_.footprint(place).replicas;
+  const uint64_t old_bytes = old.context_.placement->resident_bytes() + evicted + old_instances;
+  uint64_t needed = std::max(own.regions + own.replicas, old_bytes);
+  if (old.bytes() == 0) needed += old_bytes;  // a parked version may wake meanwhile
+  const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(place);
+  co_return !free || *free >= needed + (place.gpu ? needed / 8 : 0);
+}
+
+// A program's size is known only once it has run, so one that has never fitted is given all that can be had.
+Task<bool> DeviceMemory::find_room(bool may_park) {
+  end_reservation();
+  const bool moved = co_await leave_lost_gpu();
+  const Place place = context_.place();
+  const uint64_t all = place.gpu ? place.gpu->total_bytes : budget_of(context_.host.config, place).value_or(0);
+  const bool could_help = all > 0 && (place.gpu || context_.config.command) && context_.host.config.workers.size() > 1;
+  if (moved || !may_park || !could_help || context_.instances.serving() > 0) co_return moved;
+  ObservedState seen;
+  launcher_.observe(seen);
+  // What several programs have half loaded would otherwise keep all of them from starting.
+  if (context_.config.command && !seen.has_reference) launcher_.reset();
+  try {
+    const uint64_t known = program_.footprint(place).replicas;
+    hold(co_await program_.make_room(known != 0 ? known : all));
+  } catch (const NoRoom& error) {
+    log_warning("{}: {}", context_.config.name, error.what());
+  }
+  co_return false;
+}
+
+// True if its GPU has disappeared, and it is to start afresh on another.
+Task<bool> DeviceMemory::leave_lost_gpu() {
+  Host& host = context_.host;
+  const Place lost = context_.place();
+  if (!lost.gpu || host.driver.known_gpus().empty()) co_return false;
+  try {
+    const std::vector<Gpu> gpus = co_await host.driver.gpus_now();
+    host.budget.renumber(gpus);
+    if (std::ranges::count(gpus, lost.gpu_uuid(), &Gpu::uuid) > 0) co_return false;
+  } catch (const Error&) {
+    co_return false;  // there is none to go to
+  }
+  if (context_.config.command && !context_.config.command->devices.empty()) co_return false;
+  const std::vector<Place> others = co_await alternatives_to(lost, host.driver, host.config, host.budget);
+  if (context_.place().key() != lost.key()) co_return true;  // another replica's attempt has seen to it
+  if (others.empty()) co_return false;
+  host.events.record(context_.config.name, "gpu_lost", LogLevel::kWarning,
+                     formatted("{} has disappeared; moving to {}", lost.gpu_uuid(), others.front().name()));
+  launcher_.reset();
+  context_.placement->devices = {others.front()};
+  context_.moved_to = {others.front().key()};
+  co_return true;
+}
+
+void DeviceMemory::hold(Reservation reservation) {
+  context_.reservation = Job(keep_for_a_while(std::move(reservation)));
+}
+
+void DeviceMemory::cancel() {
+  restoring_ = {};
+  end_reservation();
+}
+
+std::string DeviceMemory::why_no_parking() const {
+  for (const auto& [name, region] : context_.placement->regions.regions()) {
+    // A program numbers the GPUs in its own way, with the worker's first.
+    if (context_.config.command && region.device != "cpu" && region.device != "cuda:0")
+      return formatted("its region {} is on another GPU than its first", name);
+  }
+  return "";
+}
+
+Task<> DeviceMemory::save(Part part) {
+  if (const std::string why = why_no_parking(); !why.empty()) fail_input("{}", why);
+  if (part != Part::kReadOnly) end_reservation();
+  co_await restoring_.join();
+  if (part == Part::kAllButCache) program_.empty_cache(false);
+  std::map<std::string, std::vector<Extent>> parts;
+  for (const auto& [name, region] : context_.placement->regions.regions()) {
+    if (context_.place().holds(region) && (part != Part::kReadOnly || !region.writable))
+      parts[name] = program_.used_parts(region);
+  }
+  for (auto& [name, extents] : parts)
+    co_await context_.placement->parked.save(name, std::move(extents), context_.config.driver_timeout);
+}
+
+Task<uint64_t> DeviceMemory::evict() {
+  const uint64_t freed = context_.placement->resident_bytes();
+  if (freed > 0) co_await context_.placement->parked.evict();
+  co_await context_.instances.until_dead_are_gone();
+  resting_processes_.reset();
+  if (!launcher_.snapshot_id().empty()) co_await count_resting_processes();
+  co_return freed;
+}
+
+Task<> DeviceMemory::count_resting_processes() {
+  resting_processes_ = std::make_shared<RestingProcesses>(context_.instances.in_place(Instance::Role::kResting));
+  co_await context_.host.parking.admit(resting_processes_);
+}
+
+// The regions come back beside the process, which waits for them only when it is ready to attach them.
+Task<bool> DeviceMemory::bring_back(std::function<bool(const std::string&)> keep_waiting) {
+  cancel();  // what is left of a wake that a rollout has cut short
+  const Placement& placement = *context_.placement;
+  const uint64_t bytes = placement.parked.evicted_bytes() + program_.footprint(placement.place()).replicas;
+  const DeviceBudget::Request request{&placement, placement.place(), bytes, false, std::move(keep_waiting)};
+  try {
+    // After a park that failed, the room is still its own.
+    if (placement.resident_bytes() == 0) hold(co_await context_.host.budget.make_room(request));
+  } catch (const NoRoom&) {
+    co_return false;
+  }
+  restoring_ = Job(restore_regions());
+  // The driver serves one process at a time, so restoring the process first would hold up the first region's copy.
+  if (context_.gpu()) co_await allocated_.wait();
+  co_return true;
+}
+
+Task<> DeviceMemory::restore_regions() {
+  const std::function<void()> allocated = [this] { allocated_.notify_all(); };
+  const Finally at_the_latest(allocated);
+  std::string problem;
+  for (int tries = 0; tries < kRestoreTries; ++tries) {
+    try {
+      co_await context_.placement->parked.restore(context_.config.driver_timeout, allocated);
+      co_return;
+    } catch (const Error& error) {
+      problem = error.what();
+    }
+    co_await sleep_for(backoff(tries + 1, context_.config.restart_backoff));
+  }
+  context_.host.events.record(context_.config.name, "regions_dropped", LogLevel::kWarning,
+                              formatted("cannot bring back its parked regions: {}; loading them again", problem));
+  launcher_.reset();
+}
+
+Json DeviceMemory::last_load() const {
+  const ParkedRegions::Load& load = context_.placement->parked.last_load();
+  return {{"bytes", load.bytes}, {"ms", to_ms(load.time)}};
+}
+
+Task<std::vector<RegionHandle>> DeviceMemory::copy_regions() {
+  std::vector<RegionHandle> regions;
+  for (const RegionStore* store : {&context_.placement->regions, &context_.host.shared_regions}) {
+    for (const auto& [name, region] : store->regions()) {
+      const auto uses_it = [&region](const auto& instance) { return processes_of(*instance).uses_region(region.name); };
+      if (std::ranges::any_of(context_.instances.all(), uses_it)) regions.push_back(duplicate(region));
+    }
+  }
+  const Place host;
+  RegionMover mover(context_.host.parking, context_.place(), host, context_.config.driver_timeout);
+  for (RegionHandle& region : regions) {
+    if (region.device == "cpu") continue;
+    RegionHandle copy = co_await mover.clone(duplicate(region));
+    region.fd = std::move(copy.fd);
+  }
+  co_return regions;
+}
+
+}  // namespace stoker

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "supervisor/service/launcher.h"
+
+namespace stoker {
+
+// The memory of a version that has real processes.
+class DeviceMemory : public Memory {
+ public:
+  DeviceMemory(WorkerContext& context, Program& program, Launcher& launcher)
+      : context_(context), program_(program), launcher_(launcher) {}
+
+  Task<bool> has_room_beside(Version& other) override;
+  Task<bool> find_room(bool may_park) override;
+  void end_reservation() override { context_.reservation = {}; }
+  void cancel() override;
+  Task<> save(Part part) override;
+  Task<uint64_t> evict() override;
+  Task<bool> bring_back(std::function<bool(const std::string&)> keep_waiting) override;
+  Json last_load() const override;
+  Task<std::unique_ptr<Move>> plan_move(std::vector<std::string> devices, bool force) override;  // in moves.cpp
+
+  // What the regions and instances hold of the device now.
+  uint64_t bytes() const;
+  // Empty if the regions can be taken off the device.
+  std::string why_no_parking() const;
+  // Counts the checkpointed replicas against `park_memory`. They need a snapshot to fall back to.
+  Task<> count_resting_processes();
+  bool counts_resting_processes() const { return resting_processes_ != nullptr; }
+  // Copies of the regions that a snapshot needs, in host memory.
+  Task<std::vector<RegionHandle>> copy_regions();
+
+ private:
+  Task<> restore_regions();
+  Task<bool> leave_lost_gpu();
+  void hold(Reservation reservation);
+
+  WorkerContext& context_;
+  Program& program_;
+  Launcher& launcher_;
+  std::shared_ptr<Parked> resting_processes_;
+  Condition allocated_;
+  Job restoring_;
+};
+
+}  // namespace stoker
