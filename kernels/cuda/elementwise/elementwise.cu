@@ -1,5 +1,7 @@
 #include "kernels/cuda/elementwise/elementwise.h"
 
+#include <algorithm>
+#include <bit>
 #include <numbers>
 
 #include "kernels/cuda/support/device_math.cuh"
@@ -115,15 +117,15 @@ __device__ Pack load_to_quantize(const Quantization& job, int column, float& squ
 
 __global__ void __launch_bounds__(kQuantizeThreads) quantize_kernel(const Quantization job) {
   const int first = threadIdx.x * kPackElements;
-  constexpr int kStride = kQuantizeThreads * kPackElements;
-  for (int column = first; job.norm.weights != nullptr && column < job.width; column += kStride) {
+  const int stride = blockDim.x * kPackElements;
+  for (int column = first; job.norm.weights != nullptr && column < job.width; column += stride) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(job.norm.weights + column));
   }
   begin_kernel();
   float squares = 0;
   float largest = 0;
 #pragma unroll 2
-  for (int column = first; column < job.width; column += kStride) {
+  for (int column = first; column < job.width; column += stride) {
     largest = fmaxf(largest, load_to_quantize(job, column, squares).largest());
   }
   const float scale = fp8_scale(block_reduce(largest, Max{}));
@@ -133,7 +135,7 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_kernel(const Quanti
 
   const float inverse = 1 / scale;
 #pragma unroll 2
-  for (int column = first; column < job.width; column += kStride) {
+  for (int column = first; column < job.width; column += stride) {
     *reinterpret_cast<uint2*>(job.output.values + int64_t{blockIdx.x} * job.width + column) =
         load_to_quantize(job, column, squares).as_fp8(inverse);
   }
@@ -232,7 +234,9 @@ void apply_gate(const Bf16* gate_up, int rows, int width, Activation activation,
 }
 
 void quantize(const Quantization& quantization, cudaStream_t stream) {
-  launch(quantize_kernel, {.grid = dim3(quantization.rows), .block = dim3(kQuantizeThreads)}, stream, quantization);
+  const auto packs = static_cast<unsigned>(quantization.width / kPackElements);
+  const int threads = std::clamp<int>(std::bit_ceil(packs), kWarpSize, kQuantizeThreads);
+  launch(quantize_kernel, {.grid = dim3(quantization.rows), .block = dim3(threads)}, stream, quantization);
 }
 
 void apply_scales(const Scaling& scaling, cudaStream_t stream) {

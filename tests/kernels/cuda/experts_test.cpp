@@ -132,7 +132,7 @@ TEST_F(ExpertsTest, GroupedProductsWithRaggedEdgesAndExpertsOfNoneToManyTiles) {
   for (const bool fp8 : {false, true}) {
     if (fp8 && current_gpu().compute_capability != 90) GTEST_SKIP() << "FP8 needs compute capability 9.0";
     for (const Finish finish : {Finish::kSwiGlu, Finish::kStore}) {
-      check_grouped({144, 1296, finish, 1, fp8, 0, 40, 8});
+      check_grouped({144, 4112, finish, 1, fp8, 0, 40, 8});
       check_grouped({272, 48, finish, 301, fp8, 0, 5, 2});
     }
   }
