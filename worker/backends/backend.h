@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -27,9 +28,11 @@ struct BatchEntry {
   // If set, a token is sampled after the last input token.
   std::optional<SamplingParams> sampling;
   std::span<const LogitAdjustment> adjustments;
-  // Empty, or the mask_words(vocab) words of the tokens that may be sampled (kernels/common/sampling.h, which is also
-  // XGrammar's layout). The sample's log-probabilities and top tokens are still those of the unmasked model.
-  std::span<const uint32_t> mask;
+  // If set, gives the mask_words(vocab) words of the tokens that may be sampled (kernels/common/sampling.h, which is
+  // also XGrammar's layout). submit() calls it once, if it can after the device has begun the step, so that working the
+  // mask out takes none of the device's time. The sample's log-probabilities and top tokens are those of the unmasked
+  // model.
+  std::function<std::span<const uint32_t>()> mask;
   // Tokens to score, at most `count`: scored[i] is taken to follow input token i. Each gives a Sample whose chosen
   // token is that one, with `scored_top_logprobs` of the likeliest. Any entry may score, whether or not it samples.
   std::span<const int32_t> scored;

@@ -21,7 +21,6 @@ void check_step(std::span<const BatchEntry> batch, const Architecture& architect
                        std::ssize(entry.scored) <= entry.count &&
                        std::ranges::all_of(entry.scored, below(architecture.vocab)) &&
                        below(kMaxTopLogprobs + 1)(entry.scored_top_logprobs) &&
-                       (entry.mask.empty() || std::ssize(entry.mask) == mask_words(architecture.vocab)) &&
                        std::ranges::all_of(entry.adjustments, below(architecture.vocab), &LogitAdjustment::token);
     if (!sound) fail("the {} tokens at position {} name a token or page out of range", entry.count, entry.position);
     tokens += entry.count;
@@ -29,6 +28,13 @@ void check_step(std::span<const BatchEntry> batch, const Architecture& architect
   if (std::ssize(batch) > limits.max_sequences || tokens > limits.max_step_tokens) {
     fail("a step of {} sequences and {} tokens exceeds the back end's limits", batch.size(), tokens);
   }
+}
+
+std::span<const uint32_t> checked_mask(const BatchEntry& entry, int vocab) {
+  if (!entry.mask || !entry.sampling) return {};
+  const std::span<const uint32_t> mask = entry.mask();
+  if (std::ssize(mask) != mask_words(vocab)) fail("a mask of {} words does not fit {} tokens", mask.size(), vocab);
+  return mask;
 }
 
 int count_samples(std::span<const BatchEntry> batch) {

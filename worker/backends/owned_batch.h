@@ -16,8 +16,10 @@ class OwnedBatch {
       entry.tokens = numbers_.emplace_back(entry.tokens.begin(), entry.tokens.end());
       entry.pages = numbers_.emplace_back(entry.pages.begin(), entry.pages.end());
       entry.adjustments = adjustments_.emplace_back(entry.adjustments.begin(), entry.adjustments.end());
-      entry.mask = masks_.emplace_back(entry.mask.begin(), entry.mask.end());
       entry.scored = numbers_.emplace_back(entry.scored.begin(), entry.scored.end());
+      if (!entry.mask) continue;
+      const std::span<const uint32_t> mask = entry.mask();
+      entry.mask = [own = std::span<const uint32_t>(masks_.emplace_back(mask.begin(), mask.end()))] { return own; };
     }
   }
 

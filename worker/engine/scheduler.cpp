@@ -135,7 +135,7 @@ void Scheduler::add_to_step(Sequence& sequence, Step& step) {
   if (samples) {
     entry.sampling = sequence.sampling;
     entry.adjustments = sequence.penalties.adjustments();
-    if (sequence.grammar) entry.mask = sequence.grammar->allowed_tokens();
+    if (sequence.grammar) entry.mask = [&sequence] { return sequence.grammar->allowed_tokens(); };
     sequence.newest_sample = step.samples++;
     // A client is waiting for a first token. Penalties and grammars need the token, and going on without their
     // sequences would split the batch in two that take turns, each reading all the weights.

@@ -121,7 +121,7 @@ TEST_F(CpuBackend, SamplesOnlyWhatTheMaskAllowsEvenIfTheMaskGoesAtOnce) {
     std::vector<uint32_t> mask(mask_words(architecture_.vocab));
     mask[token / 32] = 1U << token % 32;
     BatchEntry entry = chunk(0, 5);
-    entry.mask = mask;
+    entry.mask = [&] { return std::span<const uint32_t>(mask); };
     backend->submit({&entry, 1});
     std::ranges::fill(mask, ~0U);
     EXPECT_EQ(backend->collect()[0].chosen.token, token);
@@ -164,7 +164,7 @@ TEST_F(CpuBackend, RefusesAStepThatWouldReachOutsideItsMemory) {
   EXPECT_THROW(run(*backend, {chunk(0, 100), chunk(0, 100, kOtherPages)}), Error);
   const std::vector<uint32_t> short_mask(1);
   BatchEntry masked = chunk(0, 1);
-  masked.mask = short_mask;
+  masked.mask = [&] { return std::span(short_mask); };
   EXPECT_THROW(run(*backend, {masked}), Error);
   BatchEntry overscored = chunk(0, 1);
   overscored.scored = std::span(prompt_).first(2);

@@ -53,8 +53,8 @@ std::string plain_answer(const ServedModel& model, const Open& request) {
         entry.scored_top_logprobs = rule.top_logprobs;
       } else {
         if (const std::string& source = writer.plan().grammar; !source.empty()) {
-          entry.mask = grammar.emplace(model.grammars.compile(source), choice.tokens().subspan(choice.prompt().size()))
-                           .allowed_tokens();
+          grammar.emplace(model.grammars.compile(source), choice.tokens().subspan(choice.prompt().size()));
+          entry.mask = [&] { return grammar->allowed_tokens(); };
         }
         entry.sampling = {seed, rule.temperature, rule.top_p, rule.min_p, rule.top_k, rule.top_logprobs};
         entry.adjustments = penalties.adjustments();

@@ -67,6 +67,7 @@ class CpuBackend final : public Backend {
     const BatchEntry* entry = nullptr;
     int row = 0;
     std::optional<int32_t> given;  // the token to score; without one the row is sampled
+    std::span<const uint32_t> mask;
   };
 
   void run_oldest() {
@@ -86,7 +87,10 @@ class CpuBackend final : public Backend {
         tokens.push_back(token);
         places.push_back({position++, entry.pages.data()});
       }
-      if (entry.sampling) sampled.push_back({&entry, static_cast<int>(tokens.size()) - 1});
+      if (entry.sampling) {
+        sampled.push_back(
+            {&entry, static_cast<int>(tokens.size()) - 1, std::nullopt, checked_mask(entry, architecture_.vocab)});
+      }
     }
 
     std::vector<Output> outputs = sampled;
@@ -109,11 +113,10 @@ class CpuBackend final : public Backend {
       const std::span<const float> logits =
           decoder_.logits(memory_, std::span(last_states_).subspan(first * hidden, count * hidden));
       kernels_.pool().run(static_cast<int>(count), [&](int i) {
-        const auto& [entry, row, given] = outputs[first + i];
+        const auto& [entry, row, given, mask] = outputs[first + i];
         const std::span<const float> own = logits.subspan(i * vocab, vocab);
-        samples[first + i] =
-            given ? cpu::score(own, *given, entry->scored_top_logprobs)
-                  : cpu::sample(own, *entry->sampling, entry->adjustments, places[row].position, entry->mask);
+        samples[first + i] = given ? cpu::score(own, *given, entry->scored_top_logprobs)
+                                   : cpu::sample(own, *entry->sampling, entry->adjustments, places[row].position, mask);
       });
     }
     return samples;

@@ -29,20 +29,19 @@ struct Flight {
   PinnedBuffer<uint32_t> masks;
   PinnedBuffer<Sample> samples;  // and then the scores
   int result_count = 0;
-  size_t mask_words = 0;
   Event done;
 
-  void make_room_for(std::span<const BatchEntry> batch) {
+  void make_room_for(std::span<const BatchEntry> batch, int vocab) {
     size_t slots = 0;
-    mask_words = 0;
+    size_t words = 0;
     result_count = count_samples(batch);
     for (const BatchEntry& entry : batch) {
       slots += entry.adjustments.size();
-      if (entry.sampling) mask_words += entry.mask.size();
+      if (entry.mask) words += mask_words(vocab);
       result_count += static_cast<int>(entry.scored.size());
     }
     grow(adjustments, slots, 16384);
-    grow(masks, mask_words, 65536);
+    grow(masks, words, 65536);
     grow(samples, result_count, 1024);
   }
 };
@@ -95,7 +94,7 @@ class CudaBackend final : public Backend {
     check_step(batch, architecture_, limits_, memory_.max_pages, last_sample_count_);
     scratch_.acquire();
     Flight& flight = flights_[submitted_ % kMaxStepsInFlight];
-    flight.make_room_for(batch);
+    flight.make_room_for(batch, architecture_.vocab);
     if (!batch.empty()) enqueue(batch, flight);
     flight.done.record(stream_);
     last_sample_count_ = count_samples(batch);
@@ -141,11 +140,9 @@ class CudaBackend final : public Backend {
   void enqueue(std::span<const BatchEntry> batch, const Flight& flight) {
     const StepShape shape = StepShape::of(batch);
     const StepArrays arrays = device_arrays(shape);
-    const size_t bytes = write_step(batch, shape, {flight.block.data(), shape, limits_.max_context},
-                                    flight.adjustments.data(), flight.masks.data());
+    const size_t bytes =
+        write_step(batch, shape, {flight.block.data(), shape, limits_.max_context}, flight.adjustments.data());
     copy_to_device(block_.data(), flight.block.data(), bytes);
-    if (flight.mask_words > 0)
-      copy_to_device(activations_.masks, flight.masks.data(), flight.mask_words * sizeof(uint32_t));
 
     const auto sample = [&](int first, int count, int32_t* tokens) {
       sampler_.sample({.rows = count,
@@ -160,6 +157,7 @@ class CudaBackend final : public Backend {
     };
     if (shape.only_decodes()) {
       graphs_.at(shape.rows).launch(stream_);
+      copy_masks(batch, flight);
       return sample(0, flight.result_count, sampled_.data());
     }
     decoder_->forward(shape, arrays, sampled_.data(), stream_);
@@ -172,7 +170,15 @@ class CudaBackend final : public Backend {
     }
     if (shape.samples == 0) return;
     decoder_->project_logits(arrays.sample_rows, shape.samples, stream_);
+    copy_masks(batch, flight);
     sample(0, shape.samples, sampled_.data());
+  }
+
+  void copy_masks(std::span<const BatchEntry> batch, const Flight& flight) const {
+    uint32_t* end = flight.masks.data();
+    for (const BatchEntry& entry : batch) end = std::ranges::copy(checked_mask(entry, architecture_.vocab), end).out;
+    const std::span<const uint32_t> masks(flight.masks.data(), end);
+    if (!masks.empty()) copy_to_device(activations_.masks, masks.data(), masks.size_bytes());
   }
 
   void copy_to_device(void* to, const void* from, size_t bytes) const {

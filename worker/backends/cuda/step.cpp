@@ -56,7 +56,7 @@ StepArrays::StepArrays(std::byte* block, const StepShape& shape, int max_context
 }
 
 size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
-                  AdjustmentSlot* adjustments, uint32_t* masks) {
+                  AdjustmentSlot* adjustments) {
   int decodes = 0;
   int prefills = 0;
   int samples = 0;
@@ -94,8 +94,7 @@ size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, con
                                   .position = length - 1,
                                   .first_adjustment = adjustment_count,
                                   .adjustment_count = static_cast<int32_t>(entry.adjustments.size()),
-                                  .mask = entry.mask.empty() ? SampleRequest::kNone : mask_count++};
-    masks = std::ranges::copy(entry.mask, masks).out;
+                                  .mask = entry.mask ? mask_count++ : SampleRequest::kNone};
     for (const LogitAdjustment& adjustment : entry.adjustments) adjustments[adjustment_count++] = {adjustment};
   }
   for (int row = decodes; row < shape.decodes; ++row) write_padding(row, arrays);

@@ -46,9 +46,9 @@ struct StepArrays {
   size_t bytes;
 };
 
-// Fills the arrays, which are in host memory, and `adjustments` and `masks`, which have room for those of every entry.
-// Returns how many bytes of the block the GPU needs.
+// Fills the arrays, which are in host memory, and `adjustments`, which has room for those of every entry. The samples'
+// masks are numbered in order. Returns how many bytes of the block the GPU needs.
 size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
-                  AdjustmentSlot* adjustments, uint32_t* masks);
+                  AdjustmentSlot* adjustments);
 
 }  // namespace stoker::cuda

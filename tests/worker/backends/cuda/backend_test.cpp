@@ -199,7 +199,7 @@ class Script {
       if (only_decode || below(3) != 0) {
         entry.sampling = SamplingParams{.temperature = static_cast<float>(below(2))};
         entry.adjustments = std::span(biases_).subspan(below(100), 1);
-        if (below(3) == 0) entry.mask = masks_[below(100)];
+        if (below(3) == 0) entry.mask = [mask = std::span<const uint32_t>(masks_[below(100)])] { return mask; };
         ++samples_;
       }
       if (!only_decode && below(3) == 0) entry.scored = std::span(tokens_).subspan(below(100), 1 + below(entry.count));
