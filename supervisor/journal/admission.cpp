@@ -57,13 +57,31 @@ void Dispatcher::run_oldest_first() {
     } else if (!fits(request, *engine.ledger)) {
       abort(request, 503, "the KV cache has become too small for this request");
     } else {
-      for (int32_t choice = 0; pages_left && choice < std::ssize(request.sequences); ++choice) {
-        if (request.sequences[choice].state != Sequence::State::kWaiting) continue;
-        if (engine.sequences >= engine.max_sequences) break;
-        pages_left = admit(request, choice, engine_id);
-      }
+      pages_left = run_choices(request, engine_id, pages_left);
     }
   }
+}
+
+// Beside other requests, one has at most half of an engine's sequences and half of its pages, but always one choice.
+// Returns whether there are still pages left.
+bool Dispatcher::run_choices(Request& request, EngineId engine_id, bool pages_left) {
+  const Engine& engine = engines_.at(engine_id);
+  const bool alone = requests_.size() == 1 || suspect(request);
+  const int64_t room = int64_t{engine.ledger->capacity()} * engine.ledger->page_tokens();
+  int64_t sequences = 0;
+  int64_t tokens = 0;
+  for (int32_t choice = 0; choice < std::ssize(request.sequences); ++choice) {
+    const Sequence& sequence = request.sequences[choice];
+    if (sequence.finished) continue;
+    tokens += tokens_to_cover(sequence);
+    ++sequences;
+    if (sequences > 1 && !alone && (2 * sequences > engine.max_sequences || 2 * tokens > room)) {
+      if (sequence.state == Sequence::State::kRunning) pause({request.id, choice});
+    } else if (pages_left && sequence.state == Sequence::State::kWaiting && engine.sequences < engine.max_sequences) {
+      pages_left = admit(request, choice, engine_id);
+    }
+  }
+  return pages_left;
 }
 
 // The least loaded engine that may have the request.
@@ -82,7 +100,12 @@ EngineId Dispatcher::engine_for(const Request& request) const {
 bool Dispatcher::admit(Request& request, int32_t choice, EngineId engine_id) {
   Engine& engine = engines_.at(engine_id);
   Sequence& sequence = request.sequences[choice];
-  sequence.kv.prepare(engine.ledger, sequence.journal.tokens, request.cache_salt);
+  std::span<const int32_t> skippable = sequence.journal.tokens;
+  if (!request.may_skip_prompts && std::ssize(skippable) == sequence.journal.prompt_tokens) {
+    sequence.kv = {};
+    skippable = {};
+  }
+  sequence.kv.prepare(engine.ledger, skippable, request.cache_salt);
   if (!cover_taking_from_waiting({request.id, choice}, *engine.ledger)) return false;
 
   if (!std::exchange(sequence.has_run, true)) {

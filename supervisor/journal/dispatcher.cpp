@@ -36,6 +36,7 @@ void Dispatcher::cancel(RequestId id) {
   Request* request = find(id);
   if (request == nullptr || request->client == nullptr) return;
   request->client = nullptr;
+  if (request->state == Request::State::kParsing) engines_.at(request->engine).send(Close{id});
   recall(*request);
   dispatch();
 }
@@ -102,6 +103,7 @@ void Dispatcher::receive(EngineId from, Parsed parsed) {
   request->plan = std::move(parsed.plan);
   request->cache_salt = std::move(parsed.cache_salt);
   request->streamed = parsed.streamed;
+  request->may_skip_prompts = parsed.may_skip_prompts;
   for (ParsedChoice& choice : parsed.choices) {
     Sequence& sequence = request->sequences.emplace_back();
     sequence.journal.prompt_tokens = static_cast<int32_t>(choice.prompt.size());

@@ -16,7 +16,8 @@ namespace stoker {
 // I/O and knows no time.
 //
 // Requests are admitted oldest first. When the pool is full a sequence takes pages from younger ones, which resume
-// later, so the oldest always moves. A request that was present at two faults is put on trial: it gets an engine to
+// later, so the oldest always moves. Beside others, a request runs only as many choices as fit in half an engine.
+// A request that was present at two faults is put on trial: it gets an engine to
 // itself until it has gone past the place of the fault, and is failed if the engine faults twice meanwhile.
 class Dispatcher {
  public:
@@ -107,6 +108,7 @@ class Dispatcher {
   // admission.cpp: who runs next
   EngineId engine_for(const Request& request) const;
   bool grow(SequenceId id);
+  bool run_choices(Request& request, EngineId engine_id, bool pages_left);
   bool admit(Request& request, int32_t choice, EngineId engine_id);
   bool cover_taking_from_waiting(SequenceId id, const PageLedger& ledger);
   void preempt_for(SequenceId id, const PageLedger& ledger);

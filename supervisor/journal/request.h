@@ -66,13 +66,16 @@ struct Request {
   std::string plan;
   std::string cache_salt;
   bool streamed = false;
+  bool may_skip_prompts = false;    // see Parsed
   std::vector<Sequence> sequences;  // empty until parsed
 
   int faults = 0;        // raised by engines that had it, since it last passed a trial
   int faults_alone = 0;  // those of them during its trial
 
   bool parsed() const { return !sequences.empty(); }
-  static auto fields(auto& m) { return std::tie(m.source, m.plan, m.cache_salt, m.streamed, m.sequences); }
+  static auto fields(auto& m) {
+    return std::tie(m.source, m.plan, m.cache_salt, m.streamed, m.may_skip_prompts, m.sequences);
+  }
 };
 
 }  // namespace stoker

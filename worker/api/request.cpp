@@ -155,11 +155,7 @@ Parsed parse_request(const ServedModel& model, const RequestLimits& limits, cons
 }
 
 FromEngine answer_parse(const ServedModel& model, const RequestLimits& limits, const Parse& request) try {
-  if (request.path != "/tokenize" && request.path != "/detokenize") {
-    Parsed parsed = parse_request(model, limits, request);
-    if (parsed.may_skip_prompts) return parsed;
-    throw RequestError("'logprobs' is not supported together with 'echo'", "logprobs", "unsupported_parameter");
-  }
+  if (request.path != "/tokenize" && request.path != "/detokenize") return parse_request(model, limits, request);
   const Json document = parse_json(request.body, "the request's body", limits.max_json_depth);
   const Field body(document);
   return Refused{request.request, 200,

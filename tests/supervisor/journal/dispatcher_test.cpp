@@ -15,7 +15,8 @@ Question random_question(World& world) {
   Question question{.prompt = counting(1 + world.draw(20)),
                     .max_tokens = 1 + world.draw(24),
                     .choices = world.draw(4) == 0 ? 3 : 1,
-                    .salt = world.draw(4) == 0 ? "tenant" : ""};
+                    .salt = world.draw(4) == 0 ? "tenant" : "",
+                    .scores_prompt = world.draw(4) == 0};
   if (world.draw(2) == 0) question.prompt.push_back(world.draw(3));
   return question;
 }
@@ -99,6 +100,31 @@ TEST(Dispatcher, ASaltKeepsTenantsApart) {
     ASSERT_TRUE(world.settle());
   }
   EXPECT_EQ(world.dispatcher().totals().cached_tokens, 4 * kPageTokens);
+}
+
+TEST(Dispatcher, ManyChoicesTakeNeitherAllSequencesNorAllPagesFromAnotherRequest) {
+  for (const auto& [pages, max_sequences] : {std::pair(1000, 8), std::pair(60, 1000)}) {
+    World world(4, pages);
+    world.add_engine(max_sequences);
+    const Asker& wide = world.ask({.prompt = counting(9), .max_tokens = 200, .choices = 16});
+    run_until(world, wide, 5);
+    EXPECT_FALSE(wide.tokens[7].empty()) << "alone, it has the whole engine";
+    run_until(world, world.ask({.prompt = counting(3), .max_tokens = 4}), 4);
+    EXPECT_LT(wide.tokens[0].size(), 100);
+    expect_right_answers_and_no_leak(world);
+  }
+}
+
+TEST(Dispatcher, AnEngineIsToldNotToParseForAClientThatHasLeft) {
+  Dispatcher dispatcher;
+  std::vector<ToEngine> sent;
+  dispatcher.add_engine(1, std::make_shared<PageLedger>(0, 8, kPageTokens), 8,
+                        [&sent](const ToEngine& message) { sent.push_back(message); });
+  Asker asker;
+  const RequestId id = dispatcher.submit({}, asker);
+  dispatcher.cancel(id);
+  EXPECT_EQ(std::get<Close>(sent.at(1)).request, id);
+  EXPECT_TRUE(dispatcher.at_rest());
 }
 
 TEST(Dispatcher, OnlyThePoisonousRequestFails) {

@@ -133,10 +133,20 @@ void World::deliver_to(Engine& engine) {
       [&](const Parse& parse) {
         const Question& question = questions_.at(parse.request);
         const std::vector<ParsedChoice> choices(question.choices, {question.prompt, question.max_tokens});
-        engine.outbox.emplace_back(Parsed{.request = parse.request, .choices = choices, .cache_salt = question.salt});
+        engine.outbox.emplace_back(Parsed{.request = parse.request,
+                                          .choices = choices,
+                                          .cache_salt = question.salt,
+                                          .may_skip_prompts = !question.scores_prompt});
       },
       [&](const Open& open) { EXPECT_TRUE(engine.open.emplace(open.request, open).second); },
-      [&](const Run& run) { EXPECT_TRUE(engine.running.emplace(run.sequence, Running{run}).second); },
+      [&](const Run& run) {
+        EXPECT_TRUE(engine.running.emplace(run.sequence, Running{run}).second);
+        const Question& question = questions_.at(run.sequence.request);
+        const bool scores =
+            question.scores_prompt &&
+            engine.open.at(run.sequence.request).choices.at(run.sequence.choice).tokens == question.prompt;
+        EXPECT_FALSE(scores && (run.computed > 0 || run.copy_from >= 0));
+      },
       [&](const Grant& grant) {
         if (!engine.running.contains(grant.sequence)) return;
         std::ranges::copy(grant.pages, std::back_inserter(engine.running.at(grant.sequence).lease.pages));

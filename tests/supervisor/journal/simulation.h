@@ -23,6 +23,7 @@ struct Question {
   int32_t choices = 1;
   std::string salt;
   bool poisonous = false;  // an engine crashes on its second token
+  bool scores_prompt = false;
 };
 
 class Asker : public Client {

@@ -256,3 +256,21 @@ def test_tokenize_gives_the_tokens_of_the_prompt(client):
     prompt = client.chat(max_tokens=1, extra_body={"return_token_ids": True}).prompt_token_ids
     assert post("/tokenize", messages=QUESTION)["tokens"] == prompt
     assert post("/tokenize", prompt=post("/detokenize", tokens=prompt)["prompt"])["tokens"] == prompt
+
+
+@pytest.mark.slow
+def test_echo_scores_a_cached_prompt_as_transformers_does(client, smollm):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    prompt = client.complete("A stoker feeds the furnace. " * 12, max_tokens=1, extra_body={"return_token_ids": True})
+    ids = prompt.choices[0].prompt_token_ids
+    assert client.complete(ids, max_tokens=1).usage.prompt_tokens_details.cached_tokens > 0
+    choice = client.complete(ids, echo=True, logprobs=1, max_tokens=0).choices[0]
+    assert choice.text == "A stoker feeds the furnace. " * 12
+
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)(torch.tensor([ids])).logits
+    expected = logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+    assert choice.logprobs.token_logprobs[0] is None
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=0.1)
