@@ -22,7 +22,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       if (!is_utf8(detokenizer.push(id))) std::abort();
     }
     if (!is_utf8(detokenizer.flush())) std::abort();
-    for (const TokenId id : tokenizer.encode(MarkedText(text, true))) {
+    const std::vector<TokenId> of_marked = *tokenizer.encode(MarkedText(text, true), false, SIZE_MAX);
+    for (const TokenId id : of_marked) {
       if (tokenizer.is_special(id)) std::abort();
     }
     for (const TokenId id : tokenizer.encode(text, true)) {
