@@ -23,7 +23,7 @@ Task<> Controller::wake() {
     const std::shared_ptr<Outcome> parked = outcomes_.at(parking->id);
     while (!parked->ended) co_await service_.changed.wait();
   }
-  co_await until_serving(service_, 1);
+  co_await until_serving(service_, 1, false);
 }
 
 Task<> Controller::stop() {
@@ -44,7 +44,7 @@ Task<> Controller::scale(int replicas) {
   state.wanted.replicas = service_.current->config.replicas = replicas;
   service_.update();
   if (!state.wanted.running || state.phase == Phase::kParked) co_return;
-  co_await until_serving(service_, replicas);
+  co_await until_serving(service_, replicas, false);
   while (state.wanted.running && state.seen.serving() > state.wanted.replicas) co_await service_.changed.wait();
 }
 
@@ -109,10 +109,10 @@ Task<> Controller::roll_out(Rollout rollout) {
 }
 
 Task<> Controller::park(Command::ParkCause cause) {
-  if (cause == Command::ParkCause::kCommand) require_running();
-  const ServiceState& state = service_.state;
-  if (cause == Command::ParkCause::kRoom && (!state.wanted.commands.empty() || this->state() != WorkerState::kReady))
-    co_return;
+  const WantedState& wanted = service_.state.wanted;
+  const bool idle = wanted.running && wanted.commands.empty() && state() == WorkerState::kReady;
+  if (cause == Command::ParkCause::kRoom && !idle) co_return;
+  require_running();
   const std::shared_ptr<Outcome> outcome = submit({.activity = Activity::kParking, .cause = cause});
   co_await result_of(outcome);
 }

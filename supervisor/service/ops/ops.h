@@ -16,8 +16,9 @@ Task<> recover(Service& service, std::shared_ptr<Instance> lost);
 Task<> add_replica(Service& service, Attempt attempt);
 // Gives requests to an instance of the current version.
 void promote(Service& service, Claim claim, Attempt& attempt);
-// Wakes the worker if need be. Throws an Error if it fails or is stopped first.
-Task<> until_serving(Service& service, int replicas);
+// Wakes the worker if need be. Throws an Error if it fails or is stopped first. A worker that is out of tries does
+// not fail while a rollout may still mend it, so an operation, which that rollout may be waiting for, gives up sooner.
+Task<> until_serving(Service& service, int replicas, bool in_operation = true);
 
 // roll_out.cpp
 Task<Json> roll_out(Service& service, Rollout rollout);

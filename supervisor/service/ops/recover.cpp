@@ -177,7 +177,7 @@ void promote(Service& service, Claim claim, Attempt& attempt) {
   record_promotion(service, pid, attempt);
 }
 
-Task<> until_serving(Service& service, int replicas) {
+Task<> until_serving(Service& service, int replicas, bool in_operation) {
   ServiceState& state = service.state;
   ++state.wanted.waiters;
   const Finally done([&service] {
@@ -187,9 +187,7 @@ Task<> until_serving(Service& service, int replicas) {
   service.changed.notify_all();
   const Instant patience = after(service.config.hold_timeout);
   while (true) {
-    // A worker that is out of tries does not fail while a rollout may still mend it.
-    const bool mendable = state.phase != Phase::kFailed && state.wanted.pending(Activity::kRollingOut) != nullptr;
-    if (state.failures.exhausted && (!state.wanted.running || mendable))
+    if (state.failures.exhausted && (!state.wanted.running || in_operation))
       fail("cannot start {}: {}", service.config.name, state.failures.last);
     if (!state.wanted.running || (!state.holdup.empty() && Clock::now() > patience)) fail("{}", service.refusal());
     const int serving = state.phase == Phase::kRunning || state.phase == Phase::kDraining ? state.seen.serving() : 0;

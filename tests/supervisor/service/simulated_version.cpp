@@ -63,7 +63,7 @@ Task<> SimulatedHost::step() {
   fail("injected: a time-out");
 }
 
-void SimulatedHost::check(bool holds, const char* promise) {
+void SimulatedHost::check(bool holds, std::string_view promise) {
   if (!holds && broken_promise.empty()) broken_promise = promise;
 }
 

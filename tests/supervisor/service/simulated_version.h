@@ -20,7 +20,7 @@ struct SimulatedHost {
   bool one_in(uint32_t count) { return random() % count == 0; }
   // A step that takes some time. While `stormy`, it may throw an Error, at once or after a time-out.
   Task<> step();
-  void check(bool holds, const char* promise);
+  void check(bool holds, std::string_view promise);
   int used_memory() const;
 
   std::mt19937 random;

@@ -1,6 +1,7 @@
 #include "tests/supervisor/service/simulation.h"
 
 #include "base/json.h"
+#include "base/text.h"
 #include "supervisor/async/loop.h"
 #include "supervisor/service/controller.h"
 #include "tests/supervisor/service/simulated_version.h"
@@ -64,7 +65,9 @@ class Simulation : Controller {
 
   void settle() {
     run_virtually(3h, [this] { check_promises(); });
-    host_.check(unanswered_ == 0, "every command and request gets an answer");
+    host_.check(unanswered_.empty(),
+                formatted("every command and request gets an answer; not {}, while it is {}",
+                          join({unanswered_.begin(), unanswered_.end()}, ", "), to_string(state())));
   }
 
   void inject() {
@@ -121,7 +124,7 @@ class Simulation : Controller {
   void give(const std::string& name, Task<> command) {
     if (name == "stop") stopped_ = true;
     if (name == "start" || name == "restart" || name == "restore") stopped_ = false;
-    ++unanswered_;
+    unanswered_.insert(name);
     clients_.push_back(await_answer(name, std::move(command)));
     clients_.back().start();
   }
@@ -135,7 +138,7 @@ class Simulation : Controller {
       last_error_ = error.what();
       host_.check(last_error_.find("cannot follow") == std::string::npos, "no transition is illegal");
     }
-    --unanswered_;
+    unanswered_.erase(unanswered_.find(name));
   }
 
   Task<> request(Duration time) {
@@ -223,7 +226,7 @@ class Simulation : Controller {
     settle();
     host_.check(
         state() == WorkerState::kReady && config() == file_ && current().files == host_.files && last_error_.empty(),
-        "a good reload brings the wanted version");
+        "a good reload brings the wanted version; " + last_error_);
     check_numbers();
   }
 
@@ -239,7 +242,7 @@ class Simulation : Controller {
   SimulationResult& result_;
   WorkerConfig file_;
   int events_ = 0;
-  int unanswered_ = 0;
+  std::multiset<std::string> unanswered_;
   Instances::List replicas_;  // at the last step
   bool stopped_ = false;
   std::string last_error_;
