@@ -23,6 +23,7 @@ endfunction()
 header_dependency(cli11 CLI/CLI.hpp)
 header_dependency(fmt fmt/core.h FMT_HEADER_ONLY=1)
 header_dependency(json nlohmann/json.hpp)
+header_dependency(rapidjson rapidjson/reader.h)
 header_dependency(toml toml++/toml.h TOML_HEADER_ONLY=1)
 header_dependency(xxhash xxhash.h XXH_INLINE_ALL=1)
 

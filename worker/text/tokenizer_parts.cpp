@@ -1,88 +1,15 @@
 #include "worker/text/tokenizer_parts.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 #include <string>
 #include <utility>
 
 #include "base/error.h"
-#include "base/text.h"
-#include "worker/text/json_cursor.h"
-#include "worker/text/utf8.h"
+#include "worker/text/tokenizer_file.h"
 
 namespace stoker {
 namespace {
-
-// tokenizer.json, with its two large tables read directly and everything else left as JSON.
-class TokenizerFile {
- public:
-  explicit TokenizerFile(std::string_view json) : cursor_(json) {
-    cursor_.read_object([&](std::string_view key) {
-      if (key == "model") {
-        cursor_.read_object([&](std::string_view model_key) { read_model_member(model_key); });
-      } else {
-        keep(std::string(key));
-      }
-    });
-    cursor_.expect_end();
-  }
-
-  // A member of the file, such as "decoder", or of its model, such as "model.type".
-  JsonNode operator[](const std::string& place) const {
-    const auto found = settings_.find(place);
-    return found == settings_.end() ? JsonNode::parse_member("null", place) : found->second;
-  }
-
-  TokenStrings take_spellings() { return std::move(spellings_); }
-  const SpelledMerges& merges() const { return merges_; }
-
- private:
-  void keep(const std::string& place) { settings_[place] = JsonNode::parse_member(cursor_.skip_value(), place); }
-
-  void read_model_member(std::string_view key) {
-    if (key == "vocab") {
-      cursor_.read_object([&](std::string_view spelling) { read_token(spelling); });
-    } else if (key == "merges") {
-      cursor_.read_array([&] { read_merge(); });
-    } else {
-      keep("model." + std::string(key));
-      // At once, because the vocabulary of another model has another shape.
-      if (key == "type" && settings_["model.type"].text() != "BPE") settings_["model.type"].unsupported();
-    }
-  }
-
-  void read_token(std::string_view spelling) {
-    const uint32_t id = cursor_.read_unsigned();
-    if (!is_utf8(spelling)) fail_input("token {} is not UTF-8", id);
-    if (!spellings_[static_cast<TokenId>(id)].empty()) fail_input("two tokens have the id {}", id);
-    spellings_.set(id, spelling);
-  }
-
-  // Either ["left", "right"] or, in older files, "left right".
-  void read_merge() {
-    std::string& text = merges_.spellings;
-    const size_t begin = text.size();
-    const bool is_pair = cursor_.accept('[');
-    cursor_.append_string(text);
-    size_t middle = text.size();
-    if (is_pair) {
-      cursor_.expect(',');
-      cursor_.append_string(text);
-      cursor_.expect(']');
-    } else {
-      middle = text.find(' ', begin);
-      if (middle == std::string::npos) fail_input("the merge \"{}\" is not two tokens", one_line(text.substr(begin)));
-      text.erase(middle, 1);
-    }
-    merges_.lengths.push_back({static_cast<uint32_t>(middle - begin), static_cast<uint32_t>(text.size() - middle)});
-  }
-
-  JsonCursor cursor_;
-  std::map<std::string, JsonNode> settings_;
-  TokenStrings spellings_;
-  SpelledMerges merges_;
-};
 
 Bpe::Options read_bpe_options(const TokenizerFile& file, bool byte_level) {
   if (const JsonNode dropout = file["model.dropout"]; dropout && dropout.number(0, 1) != 0) dropout.unsupported();
@@ -156,8 +83,8 @@ void add_post_processor(const JsonNode& processor, int32_t vocabulary_size, Toke
 
 std::unique_ptr<const TokenizerParts> TokenizerParts::parse(std::string_view json, const TokenizerConfig& config) {
   if (json.starts_with("version https://git-lfs")) fail_input("it is a Git LFS pointer; run `git lfs pull`");
-  TokenizerFile file(json);
-  Vocabulary vocabulary(file.take_spellings());
+  TokenizerFile file = TokenizerFile::parse(json);
+  Vocabulary vocabulary(std::move(file.spellings));
   if (vocabulary.spellings().size() == 0) fail_input("model.vocab is missing or empty");
   Normalizer normalizer(file["normalizer"]);
   PreTokenizer pre_tokenizer(file["pre_tokenizer"]);
@@ -184,7 +111,7 @@ std::unique_ptr<const TokenizerParts> TokenizerParts::parse(std::string_view jso
                      .normalizer = std::move(normalizer),
                      .normalized_tokens = AddedTokenFinder(std::move(normalized)),
                      .pre_tokenizer = std::move(pre_tokenizer),
-                     .bpe = Bpe(std::move(vocabulary), file.merges(), options, std::move(is_special)),
+                     .bpe = Bpe(std::move(vocabulary), file.merges, options, std::move(is_special)),
                      .frame = std::move(frame),
                      .decoder = std::move(decoder),
                      .eos_token = eos_token});

@@ -151,6 +151,8 @@ def split_on(pattern, behavior="Isolated"):
         ({"model": {"vocab": {"a": 0, "b": 0}}}, "two tokens have the id 0"),
         ({"model": {"vocab": {"a": 4_000_000_000}}}, "above the limit"),
         ({"model": {"vocab": {"a": -1}}}, "expected a token id"),
+        ({"model": {"vocab": {"a": [0]}}}, "expected a token id"),
+        ({"model": {"vocab": {"a": 0}, "merges": [["a", "a", "a"]]}}, "expected a list of pairs"),
         ({"model": {}}, "model.vocab is missing"),
         ({"normalizer": {"type": "NFKC"}}, 'normalizer.type "NFKC" is not supported'),
         ({"pre_tokenizer": {"type": "Whitespace"}}, 'pre_tokenizer.type "Whitespace" is not supported'),
