@@ -2,10 +2,10 @@
 
 #include <array>
 #include <atomic>
-#include <cstdio>
 #include <ctime>
 
 #include "base/json.h"
+#include "base/log_writer.h"
 #include "base/text.h"
 
 namespace stoker {
@@ -26,10 +26,7 @@ std::string render(LogLevel level, std::string_view message) {
 
 void set_log_style(LogStyle style) { log_style = style; }
 
-void log_line(LogLevel level, std::string_view message) {
-  const std::string line = render(level, message) + "\n";
-  static_cast<void>(std::fputs(line.c_str(), stderr));  // a log that cannot be written must not stop the service
-}
+void log_line(LogLevel level, std::string_view message) { write_to_log(render(level, message) + "\n"); }
 
 std::string format_time(WallClock::time_point time) {
   const std::time_t seconds = WallClock::to_time_t(time);

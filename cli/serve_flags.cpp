@@ -34,7 +34,7 @@ Config config_from(const ServeFlags& flags) {
   Config config;
   config.folder = fs::current_path();
   config.listen = {flags.host, flags.port};
-  config.api_key = flags.api_key;
+  if (!flags.api_key.empty()) config.api_keys = {flags.api_key};
 
   WorkerConfig& worker = config.workers.emplace_back();
   if (flags.command.empty()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "config/env_file.h"
 #include "config/requests.h"
 #include "config/values.h"
 
@@ -16,6 +17,15 @@ void read_env(const Setting& table, CommandConfig& command) {
     }
     command.env[variable.name] = variable.word();
   }
+}
+
+// `env` takes precedence, wherever it stands in the table, and a later file over an earlier one.
+void read_env_files(const Setting& list, CommandConfig& command) {
+  auto files = list.each([](const Setting& value) {
+    return value.parsed(
+        [file = value.path()](std::string_view /*as_written*/) { return parse_env_file(read_file(file)); });
+  });
+  for (auto file = files.rbegin(); file != files.rend(); ++file) command.env.merge(*file);
 }
 
 Readiness read_readiness(const Setting& value) {
@@ -32,13 +42,13 @@ void read_devices(const Setting& list, CommandConfig& command) {
   }
 }
 
-std::string read_name(const Setting& value) { return value.text(); }
 fs::path read_path(const Setting& value) { return value.path(); }
 std::string read_prefix(const Setting& value) { return value.parsed(parse_path_prefix); }
 
 constexpr Key<CommandConfig> kCommandKeys[] = {
     {"command", [](auto& value, auto& to) { to.argv = read_argv(value); }},
     {"env", read_env},
+    {"env_file", read_env_files},
     {"cwd", [](auto& value, auto& to) { to.cwd = value.path(); }},
     {"ready", [](auto& value, auto& to) { to.ready = read_readiness(value); }},
     {"warmup", [](auto& value, auto& to) { to.warmup = value.each(read_request); }},
@@ -48,7 +58,6 @@ constexpr Key<CommandConfig> kCommandKeys[] = {
     {"stop_signal", [](auto& value, auto& to) { to.stop_signal = value.parsed(parse_signal); }},
     {"stop_timeout", [](auto& value, auto& to) { to.stop_timeout = value.duration(Duration::zero()); }},
     {"path_prefix", [](auto& value, auto& to) { to.path_prefix = read_prefix(value); }},
-    {"models", [](auto& value, auto& to) { to.models = value.each(read_name); }},
     {"public_paths", [](auto& value, auto& to) { to.public_paths = value.each(read_prefix); }},
     {"retry_safe", [](auto& value, auto& to) { to.retry_safe = value.flag(); }},
     {"before_snapshot", [](auto& value, auto& to) { to.before_snapshot = value.each(read_hook); }},
@@ -77,6 +86,7 @@ void apply_vllm_preset(const Setting& worker, CommandConfig& command) {
   command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
   if (worker.find("ready") == nullptr) command.ready = {Readiness::Kind::kHttp, "/health"};
   if (command.liveness.empty()) command.liveness = "/health";
+  command.progress_metrics = "vllm:";
   if (worker.find("public_paths") == nullptr) {
     command.public_paths = {"/v1",         "/health",  "/ping",     "/version", "/metrics", "/tokenize",
                             "/detokenize", "/pooling", "/classify", "/score",   "/rerank",  "/v2/rerank"};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <csignal>
 #include <cstdint>
 #include <map>
@@ -69,17 +70,18 @@ struct CanaryConfig {
 // The keys of a worker that runs any program. A `preset` has already been merged in.
 struct CommandConfig {
   Argv argv;
-  std::map<std::string, std::string> env;  // added to the supervisor's; the values may be secrets
+  std::map<std::string, std::string> env;  // added to the supervisor's, `env_file` included; the values may be secrets
   fs::path cwd;                            // absolute; Config::folder if not given
   Readiness ready;
   std::vector<HttpRequest> warmup;
   std::optional<CanaryConfig> canary;
   std::string liveness;  // a path; empty for no probe
   Duration liveness_interval = std::chrono::seconds(10);
+  std::string
+      progress_metrics;  // from a preset: how the names begin of the metrics that each step of the engine changes
   int stop_signal = SIGTERM;
   Duration stop_timeout = std::chrono::seconds(10);
   std::string path_prefix;                // empty, or "/like/this" with no slash at the end
-  std::vector<std::string> models;        // names that select the worker, besides its own
   std::vector<std::string> public_paths;  // see is_public()
   bool retry_safe = false;
   std::vector<Hook> before_snapshot;
@@ -98,8 +100,9 @@ struct WorkerConfig {
   std::string name;
   EngineConfig engine;  // unused if there is a `command`
   std::optional<CommandConfig> command;
-  std::string device = "auto";  // or "cpu", "cpu:N", "cuda:N", "GPU-<uuid>"
-  std::string user;             // "NAME" or "NAME:GROUP", or numbers; empty for the supervisor's own
+  std::string device = "auto";      // or "cpu", "cpu:N", "cuda:N", "GPU-<uuid>"
+  std::string user;                 // "NAME" or "NAME:GROUP", or numbers; empty for the supervisor's own
+  std::vector<std::string> models;  // names that select the worker, besides its own
 
   Duration park_after{};  // of idleness; 0 for never
   bool pinned = false;    // it is not parked to make room for others
@@ -110,6 +113,7 @@ struct WorkerConfig {
   std::vector<Route> recovery;  // empty: all routes, fastest first
 
   Duration hold_timeout = std::chrono::seconds(60);
+  Duration request_timeout{};  // 0 for none
   Duration start_timeout = std::chrono::minutes(10);
   Duration stall_timeout = std::chrono::seconds(30);
   Duration driver_timeout = std::chrono::seconds(60);
@@ -128,6 +132,7 @@ struct Limits {
   Duration read_timeout = std::chrono::seconds(30);   // for a request's head to arrive, and again for its body
   Duration write_timeout = std::chrono::seconds(60);  // for a client that has stopped reading
   Duration idle_timeout = std::chrono::seconds(120);  // between the requests of a connection
+  uint64_t max_buffered_bytes = 128 * kMiB;           // of all bodies together
 
   bool operator==(const Limits&) const = default;
 };
@@ -141,6 +146,14 @@ struct ListenAddress {
 
 std::string to_string(const ListenAddress& address);  // "127.0.0.1:8000", "[::1]:8000"
 
+// A range of addresses. One of IPv4 is kept as IPv6 maps it.
+struct Network {
+  bool holds(const std::string& numeric_address) const;
+
+  std::array<uint8_t, 16> address{};
+  int prefix_bits = 128;
+};
+
 struct Config {
   static constexpr uint64_t kHalfOfTheHost = UINT64_MAX;
 
@@ -148,7 +161,10 @@ struct Config {
   std::string text;  // the file's, as it was read
   fs::path folder;   // what relative paths are relative to
   ListenAddress listen;
-  std::string api_key;
+  std::vector<std::string> api_keys;
+  std::vector<std::string> allowed_origins;  // in lower case, or "*"
+  std::vector<Network> trusted_proxies;
+  bool access_log = false;
   bool json_logs = false;
   Duration drain_timeout = std::chrono::seconds(30);
   uint64_t park_memory_bytes = kHalfOfTheHost;  // of RAM for the regions of parked workers; more go to disk

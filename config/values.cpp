@@ -16,6 +16,14 @@ namespace {
 constexpr std::array kRouteNames{"standby", "parked", "snapshot", "cold"};
 constexpr std::string_view kDigits = "0123456789";
 
+std::optional<std::array<uint8_t, 16>> as_ipv6(const std::string& host) {
+  const std::string spelled = host.find(':') == std::string::npos ? "::ffff:" + host : host;
+  std::array<uint8_t, 16> address{};
+  const bool ipv4_in_part = spelled != host && std::ranges::count(host, '.') != 3;
+  if (ipv4_in_part || ::inet_pton(AF_INET6, spelled.c_str(), address.data()) != 1) return std::nullopt;
+  return address;
+}
+
 bool consists_of(std::string_view text, std::string_view letters) {
   return !text.empty() && text.find_first_not_of(letters) == std::string_view::npos;
 }
@@ -130,6 +138,49 @@ std::string parse_path_prefix(std::string_view text) {
     fail_input(R"("{}" must be a path like "/embed")", text);
   }
   return prefix;
+}
+
+std::string parse_origin(std::string_view text) {
+  std::string origin = to_lower(trim(text));
+  if (origin.ends_with('/')) origin.pop_back();
+  const size_t scheme_end = origin.find("://");
+  const bool host_alone =
+      scheme_end != std::string::npos && origin.find_first_of("/?#* ", scheme_end + 3) == std::string::npos;
+  if (origin != "*" && !host_alone) {
+    fail_input(R"("{}" is not an origin; write it like "https://example.com:8080", with no path, or "*" for all)",
+               text);
+  }
+  // Browsers leave the scheme's own port out.
+  if ((origin.starts_with("http:") && origin.ends_with(":80")) ||
+      (origin.starts_with("https:") && origin.ends_with(":443"))) {
+    origin.erase(origin.rfind(':'));
+  }
+  return origin;
+}
+
+Network parse_network(std::string_view text) {
+  const std::string_view given = trim(text);
+  const size_t slash = given.find('/');
+  const std::string host(given.substr(0, slash));
+  const int own_bits = host.find(':') == std::string::npos ? 32 : 128;
+  int bits = own_bits;
+  if (slash != std::string_view::npos) {
+    const std::string_view digits = given.substr(slash + 1);
+    bits = consists_of(digits, kDigits) && digits.size() <= 3 ? std::stoi(std::string(digits)) : -1;
+  }
+  const auto address = as_ipv6(host);
+  if (!address || bits < 0 || bits > own_bits) {
+    fail_input(R"("{}" is not an address like "127.0.0.1" or a network like "10.0.0.0/8")", text);
+  }
+  return {*address, 128 - own_bits + bits};
+}
+
+bool Network::holds(const std::string& numeric_address) const {
+  const auto other = as_ipv6(numeric_address);
+  for (int bit = 0; other && bit < prefix_bits; ++bit) {
+    if (((address.at(bit / 8) ^ other->at(bit / 8)) & (0x80 >> bit % 8)) != 0) return false;
+  }
+  return other.has_value();
 }
 
 }  // namespace stoker

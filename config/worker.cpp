@@ -1,6 +1,7 @@
 #include "config/worker.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/text.h"
 #include "config/command.h"
@@ -51,11 +52,13 @@ constexpr Key<EngineConfig> kEngineKeys[] = {
 constexpr Key<WorkerConfig> kSharedKeys[] = {
     {"device", [](auto& value, auto& to) { to.device = value.parsed(parse_device); }},
     {"user", [](auto& value, auto& to) { to.user = value.word(); }},
+    {"models", [](auto& value, auto& to) { to.models = value.each(std::mem_fn(&Setting::text)); }},
     {"park_after", [](auto& value, auto& to) { to.park_after = value.duration(); }},
     {"pinned", [](auto& value, auto& to) { to.pinned = value.flag(); }},
     {"replicas", [](auto& value, auto& to) { to.replicas = value.integer(kReplicas); }},
     {"recovery", [](auto& value, auto& to) { to.recovery = read_routes(value); }},
     {"hold_timeout", [](auto& value, auto& to) { to.hold_timeout = value.duration(Duration::zero()); }},
+    {"request_timeout", [](auto& value, auto& to) { to.request_timeout = value.duration(); }},
     {"start_timeout", [](auto& value, auto& to) { to.start_timeout = value.duration(); }},
     {"stall_timeout", [](auto& value, auto& to) { to.stall_timeout = value.duration(); }},
     {"driver_timeout", [](auto& value, auto& to) { to.driver_timeout = value.duration(); }},

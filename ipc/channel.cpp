@@ -62,7 +62,9 @@ void Channel::queue(Frame frame) {
   if (outgoing_.empty() || !frame.fds.empty() || outgoing_.back().sent > 0) {
     outgoing_.push_back({.fds = std::move(frame.fds)});
   }
-  outgoing_.back().bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(frame.payload);
+  std::string& bytes = outgoing_.back().bytes;
+  bytes.reserve(bytes.size() + sizeof header + frame.payload.size());  // a failure must not leave half a frame
+  bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(frame.payload);
 }
 
 bool Channel::flush() {

@@ -1,16 +1,17 @@
 #include "supervisor/daemon/run.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
 #include <cstdlib>
 
 #include "base/json.h"
+#include "base/log_writer.h"
 #include "supervisor/daemon/control.h"
 #include "supervisor/daemon/succession.h"
 #include "supervisor/daemon/systemd.h"
 #include "supervisor/gateway/front_door.h"
-#include "supervisor/http/server.h"
 
 namespace stoker {
 namespace {
@@ -66,16 +67,19 @@ Task<> supervise(Config config, const StateFolder& state, Systemd& systemd, cons
   Supervisor supervisor(std::move(config), state, inheritance.take("claim"));
   supervisor.listener_inherited = activated;
   const Config& settings = supervisor.host().config;
-  HttpServer server(std::move(sockets), settings.limits,
-                    [&supervisor](Exchange& exchange) { return answer_request(supervisor, exchange); });
+  FrontDoor front_door(
+      {supervisor.host(), supervisor.workers(), supervisor.started(), [&supervisor] { return supervisor.status(); },
+       [&supervisor] { return supervisor.shutting_down(); }},
+      std::move(sockets));
+  HttpServer& server = front_door.server();
   supervisor.on_reload = [&server, &settings] { server.set_limits(settings.limits); };
   ControlServer control(supervisor, inheritance.take("control"));
-  Succession succession(supervisor, server, control, systemd);
+  Succession succession(supervisor, front_door, control, systemd);
   control.on_exec = [&succession](std::string program, int socket) {
     return succession.exec(std::move(program), socket);
   };
   log_info("listening on http://{}", to_string(settings.listen));
-  if (!server.loopback_only() && settings.api_key.empty()) {
+  if (!server.loopback_only() && settings.api_keys.empty()) {
     log_warning("anyone who can reach {} can use the workers; set an API key", to_string(settings.listen));
   }
 
@@ -106,6 +110,8 @@ void run(Config config, const StateFolder& state, const Inheritance& inheritance
   if (config.json_logs) set_log_style(LogStyle::kJson);
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   allow_many_descriptors();
+  ::mallopt(M_ARENA_MAX, 1);  // each further arena takes 64 MiB of a limited address space, for threads that are brief
+  const BackgroundLogging logging;
   Systemd systemd;
   EventLoop loop;
   loop.run(supervise(std::move(config), state, systemd, inheritance));

@@ -9,6 +9,7 @@
 #include "base/finally.h"
 #include "base/install.h"
 #include "base/json.h"
+#include "base/log_writer.h"
 #include "base/text.h"
 #include "supervisor/instance/serialization.h"
 #include "supervisor/process/procfs.h"
@@ -61,11 +62,6 @@ Task<> ask_if_it_can_inherit(std::string program) {
   const ProgramResult result = co_await run_program(own_arguments(program), after(30s), options);
   if (result.output != kYes)
     fail("{} cannot take over, as it {}: {:.300}", program, result.status.describe(), trim(result.errors));
-}
-
-Task<> finish_request(std::shared_ptr<Worker> worker, Json saved, bool begun, Exchange& exchange) {
-  if (begun) exchange.begin_again();
-  co_await worker->resume(exchange, saved);
 }
 
 }  // namespace
@@ -163,7 +159,7 @@ Task<std::string> Succession::obstacle_left(Stage stage, Instant deadline) const
 Task<std::string> Succession::try_to_stand_still(Instant deadline) {
   std::string why = co_await obstacle_left(Stage::kServing, deadline);
   if (!why.empty()) co_return why;
-  server_.pause("GET /health");
+  server_.pause();
   const auto relays = [](const auto& worker) { return worker->config().command && worker->has_requests_inside(); };
   while (std::ranges::any_of(supervisor_.workers(), relays) && Clock::now() < deadline) {
     give_up_if_overtaken();
@@ -226,6 +222,7 @@ void Succession::become(const std::string& program, int socket, const Json& repo
   for (char** variable = environ; *variable != nullptr; ++variable) variables.emplace_back(*variable);
 
   log_info("moving to {}", program);
+  BackgroundLogging::flush();
   hold_signals(true);
   for (const int fd : kept) ::fcntl(fd, F_SETFD, 0);
   const Finally undo([&kept] {
@@ -251,9 +248,10 @@ void Succession::take_over(const Inheritance& inheritance) {
   for (const Json& each : inheritance["connections"]) {
     HttpServer::Handler handler;
     if (each.contains("handler")) {
-      handler = [worker = supervisor_.worker(each["handler"].at("worker")), saved = each["handler"],
+      handler = [this, worker = supervisor_.worker(each["handler"].at("worker")), saved = each["handler"],
                  begun = each.at("begun").get<bool>()](Exchange& exchange) {
-        return finish_request(worker, saved, begun, exchange);
+        if (begun) exchange.begin_again();
+        return front_door_.resume(worker, saved, exchange);
       };
     }
     server_.resume(take_fd(each.at("fd")), each.at("unread"), each.at("unsent"), std::move(handler));

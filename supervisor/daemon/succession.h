@@ -6,7 +6,7 @@
 
 #include "supervisor/daemon/control.h"
 #include "supervisor/daemon/systemd.h"
-#include "supervisor/http/server.h"
+#include "supervisor/gateway/front_door.h"
 
 namespace stoker {
 
@@ -36,8 +36,12 @@ class Inheritance {
 // told to. docs/operations.md says what is kept.
 class Succession {
  public:
-  Succession(Supervisor& supervisor, HttpServer& server, ControlServer& control, const Systemd& systemd)
-      : supervisor_(supervisor), server_(server), control_(control), systemd_(systemd) {}
+  Succession(Supervisor& supervisor, FrontDoor& front_door, ControlServer& control, const Systemd& systemd)
+      : supervisor_(supervisor),
+        front_door_(front_door),
+        server_(front_door.server()),
+        control_(control),
+        systemd_(systemd) {}
 
   // Returns only by an Error, and the supervisor then goes on as it was. The next one answers on `socket`.
   Task<> exec(std::string program, int socket);
@@ -56,6 +60,7 @@ class Succession {
   [[noreturn]] void become(const std::string& program, int socket, const Json& report) const;
 
   Supervisor& supervisor_;
+  FrontDoor& front_door_;
   HttpServer& server_;
   ControlServer& control_;
   const Systemd& systemd_;

@@ -2,174 +2,163 @@
 
 #include <algorithm>
 
+#include "base/finally.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "supervisor/gateway/access.h"
+#include "supervisor/gateway/endpoints.h"
 #include "supervisor/gateway/metrics.h"
 
 namespace stoker {
 namespace {
 
-using Workers = std::vector<std::shared_ptr<Worker>>;
-
-constexpr std::string_view kJson = "application/json";
 constexpr std::string_view kModels = "/v1/models";
 
-bool is_completion(std::string_view path) {
-  return path == "/v1/chat/completions" || path == "/v1/completions" || path == "/v1/responses" ||
-         path == "/tokenize" || path == "/detokenize";
-}
-
-// The names that select a worker. /v1/models lists the first.
-std::vector<std::string> model_names(const WorkerConfig& worker, const Config& config) {
-  if (worker.command) {
-    std::vector<std::string> names = worker.command->models;
-    names.push_back(worker.name);
-    return names;
+Task<> run_then_notify(Task<> task, std::exception_ptr& error, Condition& ended) {
+  try {
+    co_await task;
+  } catch (const std::exception&) {
+    error = std::current_exception();
   }
-  if (config.file.empty()) return {worker.engine.model, worker.name};
-  return {worker.name, worker.engine.model};
+  ended.notify_all();
 }
 
-// Takes time that depends on the lengths alone.
-bool same_secret(std::string_view given, std::string_view secret) {
-  unsigned difference = given.size() == secret.size() ? 0 : 1;
-  for (size_t i = 0; i < given.size(); ++i)
-    difference |= static_cast<unsigned char>(given[i] ^ secret[i % secret.size()]);
-  return difference == 0;
-}
-
-bool authorized(const Exchange& exchange, const std::string& key) {
-  constexpr std::string_view kScheme = "bearer ";
-  if (key.empty()) return true;
-  const std::string_view header = exchange.header("Authorization").value_or("");
-  return to_lower(header.substr(0, kScheme.size())) == kScheme && same_secret(trim(header.substr(kScheme.size())), key);
-}
-
-// Ready means that every worker that has not been stopped on purpose is serving, or would wake for a request.
-void answer_health(const Supervisor& supervisor, Exchange& exchange) {
-  bool any_wanted = false;
-  bool all_ready = !supervisor.shutting_down();
-  Json states = Json::object();
-  for (const auto& worker : supervisor.workers()) {
-    const WorkerState state = worker->state();
-    states[worker->config().name] = to_string(state);
-    if (state == WorkerState::kStopped) continue;
-    any_wanted = true;
-    all_ready = all_ready && (state == WorkerState::kReady || in_parking(state));
-  }
-  const bool ready = any_wanted && all_ready;
-  exchange.respond(ready ? 200 : 503, kJson, to_text({{"status", ready ? "ok" : "unavailable"}, {"workers", states}}));
-}
-
-void answer_models(Supervisor& supervisor, Exchange& exchange) {
-  const std::string wanted =
-      percent_decoded(exchange.path().substr(std::min(exchange.path().size(), kModels.size() + 1)));
-  Json models = Json::array();
-  for (const auto& worker : supervisor.workers()) {
-    const std::vector<std::string> names = model_names(worker->config(), supervisor.host().config);
-    const Json model{{"id", names.front()},
-                     {"object", "model"},
-                     {"created", WallClock::to_time_t(supervisor.started())},
-                     {"owned_by", "stoker"}};
-    if (std::ranges::find(names, wanted) != names.end()) return exchange.respond(200, kJson, to_text(model));
-    models.push_back(model);
-  }
-  if (!wanted.empty()) throw HttpError(404, formatted("there is no model \"{:.200}\"", wanted), "model_not_found");
-  exchange.respond(200, kJson, to_text({{"object", "list"}, {"data", models}}));
-}
-
-std::optional<std::string> model_in(std::string_view body, int max_depth) {
-  const Json request = parse_json(body, "the request's body", max_depth);
-  if (!request.is_object()) throw HttpError(400, "the request's body must be a JSON object", "invalid_request");
-  const auto model = request.find("model");
-  if (model == request.end() || model->is_null()) return std::nullopt;
-  if (!model->is_string()) throw HttpError(400, "`model` must be a string", "invalid_request");
-  return model->get<std::string>();
-}
-
-Task<std::optional<std::string>> requested_model(Exchange& exchange, const Limits& limits) {
-  constexpr size_t kBytesParsedOnTheLoop = 16 * kKiB;
-  const std::optional<std::string_view> body = co_await exchange.peek_body(limits.max_body_bytes);
-  if (!body) {
-    throw HttpError(413,
-                    formatted("the body is larger than max_body, which is {}", format_bytes(limits.max_body_bytes)),
-                    "body_too_large");
-  }
-  if (body->size() <= kBytesParsedOnTheLoop) co_return model_in(*body, limits.max_json_depth);
-  Task<std::optional<std::string>> parsing =
-      in_thread([text = std::string(*body), depth = limits.max_json_depth] { return model_in(text, depth); });
-  co_return co_await parsing;
-}
-
-std::shared_ptr<Worker> by_prefix(const Workers& workers, std::string_view path) {
-  std::shared_ptr<Worker> longest;
-  for (const auto& worker : workers) {
-    const std::optional<CommandConfig>& command = worker->config().command;
-    if (!command || !has_path_prefix(path, command->path_prefix)) continue;
-    if (!longest || command->path_prefix.size() > longest->config().command->path_prefix.size()) longest = worker;
-  }
-  return longest;
-}
-
-std::shared_ptr<Worker> by_model(Supervisor& supervisor, const std::optional<std::string>& model) {
-  const Workers& workers = supervisor.workers();
-  if (!model && workers.size() == 1) return workers.front();
-  std::vector<std::string> listed;
-  std::shared_ptr<Worker> found;
-  for (const auto& worker : workers) {
-    if (worker->config().name == model) return worker;
-    const std::vector<std::string> names = model_names(worker->config(), supervisor.host().config);
-    if (!found && std::ranges::find(names, model) != names.end()) found = worker;
-    listed.push_back(names.front());
-  }
-  if (found) return found;
-  const std::string choices = join(listed, ", ");
-  if (!model) throw HttpError(400, "`model` is missing; choose one of: " + choices, "invalid_request");
-  throw HttpError(404, formatted("there is no model \"{:.200}\"; choose one of: {}", *model, choices),
-                  "model_not_found");
-}
-
-[[noreturn]] void refuse_path(const Exchange& exchange) {
-  if (is_completion(exchange.path())) {
-    throw HttpError(405, formatted("{} takes POST", exchange.path()), "method_not_allowed");
-  }
-  throw HttpError(404, formatted("nothing is served at {} {:.200}", exchange.method(), exchange.path()), "not_found");
-}
-
-Task<std::shared_ptr<Worker>> choose_worker(Supervisor& supervisor, Exchange& exchange) {
-  const bool for_engine = exchange.method() == "POST" && is_completion(exchange.path());
-  const auto is_command = [](const auto& worker) { return worker->config().command.has_value(); };
-  if (!for_engine && (exchange.method() != "POST" || std::ranges::none_of(supervisor.workers(), is_command))) {
-    refuse_path(exchange);
-  }
-  const std::optional<std::string> model = co_await requested_model(exchange, supervisor.host().config.limits);
-  std::shared_ptr<Worker> worker = by_model(supervisor, model);
-  if (!for_engine && !is_command(worker)) refuse_path(exchange);
-  co_return worker;
+// A WebSocket has no end to wait for, so the timeout ends with its handshake.
+Task<> within(Duration timeout, const Exchange& exchange, Task<> serving) {
+  std::exception_ptr error;
+  Condition ended;
+  Task<> running = run_then_notify(std::move(serving), error, ended);
+  running.start();
+  if (!running.done()) co_await ended.wait(after(timeout));
+  if (!running.done() && exchange.ended()) co_await ended.wait();
+  if (error) std::rethrow_exception(error);
+  if (running.done()) co_return;
+  throw HttpError(504, formatted("it took longer than the request_timeout of {}", format_duration(timeout)),
+                  "request_timeout");
 }
 
 }  // namespace
 
-Task<> answer_request(Supervisor& supervisor, Exchange& exchange) {
+FrontDoor::FrontDoor(Supervised supervised, std::vector<UniqueFd> sockets)
+    : supervised_(std::move(supervised)),
+      finder_(config(), supervised_.workers),
+      incidents_(supervised_.host.events),
+      traffic_(supervised_.host.state.access_log()),
+      store_size_(supervised_.host.snapshots),
+      server_(std::move(sockets), config().limits, [this](Exchange& exchange) { return answer(exchange); }) {}
+
+Task<> FrontDoor::answer(Exchange& exchange) {
+  Visit visit;
+  co_await attend(exchange, visit, dispatch(exchange, visit));
+}
+
+Task<> FrontDoor::resume(std::shared_ptr<Worker> worker, Json saved, Exchange& exchange) {
+  Visit visit{.worker = worker->config().name};
+  co_await attend(exchange, visit, finish(worker, saved, exchange));
+}
+
+Task<> FrontDoor::finish(std::shared_ptr<Worker> worker, Json saved, Exchange& exchange) {
+  co_await supervise(worker, exchange, worker->resume(exchange, saved));
+}
+
+// What is done before and after every request.
+Task<> FrontDoor::attend(Exchange& exchange, Visit& visit, Task<> answering) {
+  const bool logged = config().access_log;
+  if (logged) visit.peer = exchange.peer();
+  const Finally record([&] { traffic_.record(exchange, visit, logged); });
+  note_access(config(), exchange);
+  try {
+    co_await answering;
+  } catch (const std::exception& thrown) {
+    const HttpError error = exchange.error_for(thrown);
+    visit.error_status = error.status();
+    exchange.fail_with(error);
+  }
+}
+
+Task<> FrontDoor::dispatch(Exchange& exchange, Visit& visit) {
   const std::string_view path = exchange.path();
-  const bool reads = exchange.method() == "GET" || exchange.method() == "HEAD";
-  if (reads && path == "/health/live") co_return exchange.respond(200, kJson, R"({"status":"ok"})");
-  if (reads && (path == "/health" || path == "/health/ready")) co_return answer_health(supervisor, exchange);
-  if (!authorized(exchange, supervisor.host().config.api_key)) {
-    co_return exchange.refuse(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
-                              "invalid_api_key", {{"WWW-Authenticate", "Bearer"}});
+  if (is_health_check(exchange.method(), path)) {
+    co_return answer_health(supervised_.workers, supervised_.shutting_down(), exchange);
+  }
+  if (is_preflight(exchange)) co_return co_await answer_preflight(exchange, visit);
+  if (!has_key(config(), exchange)) {
+    co_return exchange.refuse(
+        401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+        "invalid_api_key", {{"WWW-Authenticate", "Bearer"}});
   }
 
-  const Workers& workers = supervisor.workers();
-  std::shared_ptr<Worker> worker = by_prefix(workers, path);
-  if (!worker && workers.size() == 1 && workers.front()->config().command) worker = workers.front();
-  // Where /metrics belongs to a program, Stoker's own are still at the longer path.
-  if (reads && (path == "/stoker/metrics" || (!worker && path == "/metrics"))) {
-    co_return exchange.respond(200, kMetricsType, render_metrics(supervisor.status()));
+  if (exchange.method() == "GET" || exchange.method() == "HEAD") {
+    // Where /metrics belongs to a program, Stoker's own are still at the longer path.
+    const bool ours = finder_.by_head(exchange) == nullptr;
+    if (path == "/stoker/metrics" || (ours && path == "/metrics")) co_return co_await answer_metrics(exchange);
+    if (ours && has_path_prefix(path, kModels)) {
+      const std::string wanted = percent_decoded(path.substr(std::min(path.size(), kModels.size() + 1)));
+      co_return answer_models(supervised_.workers, config(), supervised_.started, wanted, exchange);
+    }
   }
-  if (!worker && reads && has_path_prefix(path, kModels)) co_return answer_models(supervisor, exchange);
-  if (!worker) worker = co_await choose_worker(supervisor, exchange);
-  co_await worker->serve(exchange);
+
+  const std::shared_ptr<Worker> worker = co_await finder_.choose(exchange);
+  visit.worker = worker->config().name;
+  co_await hand_over(worker, exchange);
+}
+
+Task<> FrontDoor::hand_over(std::shared_ptr<Worker> worker, Exchange& exchange) {
+  // Half a request must not wake a worker or hold up its drain. But a program gets a large body as it arrives, and a
+  // chunked one at once, since its client may wait for answers as it sends.
+  if (!worker->config().command) {
+    co_await exchange.peek_body();
+  } else if (exchange.body_bytes()) {
+    co_await exchange.peek_start();
+  }
+  const Poll poll = kind_of_poll(worker->config(), exchange);
+  if (poll == Poll::kModels) model_lists_.listen(worker->config(), exchange);
+  exchange.demand.polling = poll != Poll::kNone;
+  const bool answered = co_await supervise(worker, exchange, worker->serve(exchange));
+  if (!answered) co_await answer_for_parked(worker, poll, exchange);
+}
+
+// Runs a worker's part of a request, and keeps from the client why it failed. False for a poll that found the
+// worker asleep.
+Task<bool> FrontDoor::supervise(std::shared_ptr<Worker> worker, Exchange& exchange, Task<> serving) {
+  const Duration timeout = worker->config().request_timeout;
+  if (timeout != Duration::zero()) serving = within(timeout, exchange, std::move(serving));
+  try {
+    co_await serving;
+    co_return true;
+  } catch (const WorkerAsleep&) {
+    co_return false;
+  } catch (const HttpError& error) {
+    if (error.status() < 500) throw;
+    throw incidents_.for_client(worker->config().name, worker->state(), error);
+  }
+}
+
+Task<> FrontDoor::answer_for_parked(std::shared_ptr<Worker> worker, Poll poll, Exchange& exchange) {
+  exchange.keep_no_response();
+  if (poll == Poll::kMetrics) {
+    co_await answer_metrics(exchange);
+  } else if (poll == Poll::kHealth) {
+    exchange.respond(200, "application/json", to_text({{"status", "ok"}, {"state", to_string(worker->state())}}));
+  } else if (!model_lists_.repeat(worker->config(), exchange)) {
+    answer_models({worker}, config(), supervised_.started, "", exchange);
+  }
+}
+
+Task<> FrontDoor::answer_preflight(Exchange& exchange, Visit& visit) {
+  if (!exchange.notes.cors_headers.empty()) co_return allow_preflight(exchange);
+  const std::shared_ptr<Worker> worker = finder_.for_preflight(exchange);
+  if (!worker) throw HttpError(403, "this origin is not among the allowed_origins", "origin_not_allowed");
+  // Nobody wakes a worker without a key. The request that follows will need one, so allowing it gives nothing away.
+  exchange.demand.polling = !has_key(config(), exchange);
+  visit.worker = worker->config().name;
+  const bool answered = co_await supervise(worker, exchange, worker->serve(exchange));
+  if (!answered) allow_preflight(exchange);
+}
+
+Task<> FrontDoor::answer_metrics(Exchange& exchange) {
+  const std::optional<StoreSize::Size> store = co_await store_size_.measure();
+  exchange.respond(200, kMetricsType, render_metrics(supervised_.status(), traffic_, server_, store));
 }
 
 }  // namespace stoker

@@ -66,6 +66,7 @@ class Exposition {
   };
 
   static std::string sample(std::string_view name, std::string_view suffix, const Labels& labels, double value) {
+    if (labels.empty()) return formatted("{}{} {}\n", name, suffix, value);
     return formatted("{}{}{{{}}} {}\n", name, suffix, labels, value);
   }
 
@@ -161,14 +162,41 @@ void add_engine(Exposition& out, const Json& worker) {
   out.gauge("stoker_kv_cached_pages", "Idle KV pages that hold a prefix.", own, kv.at("cached"));
 }
 
+Json as_json(const Histogram& histogram) {
+  return {{"bounds_s", Histogram::kBoundsSeconds}, {"counts", histogram.counts}, {"sum_s", histogram.sum_seconds}};
+}
+
+void add_traffic(Exposition& out, const Traffic& traffic, const HttpServer& server) {
+  for (const auto& [worker, counts] : traffic.by_worker()) {
+    const Labels own = label("worker", worker);
+    for (const auto& [status, count] : counts.by_status) {
+      out.counter("stoker_http_requests_total", "Requests that have ended.",
+                  with(own, "status", std::to_string(status)), count);
+    }
+    out.histogram("stoker_http_first_byte_seconds", "From a request's head to its response's.", own,
+                  as_json(counts.first_byte));
+    out.histogram("stoker_http_request_seconds", "From a request's head to its end.", own, as_json(counts.whole));
+  }
+  out.gauge("stoker_http_connections", "Open connections of clients.", "", server.connection_count());
+  out.gauge("stoker_http_buffered_bytes", "The part of max_buffered that bodies hold.", "",
+            server.bodies().used_bytes());
+  out.gauge("stoker_http_bodies_waiting", "Requests that wait for a part of it.", "", server.bodies().waiting());
+}
+
 }  // namespace
 
-std::string render_metrics(const Json& status) {
+std::string render_metrics(const Json& status, const Traffic& traffic, const HttpServer& server,
+                           const std::optional<StoreSize::Size>& store) {
   Exposition out;
   out.gauge("stoker_build_info", "Always 1.", label("version", status.at("version")), 1);
   for (const Json& worker : status.at("workers")) {
     add_worker(out, worker);
     if (worker.contains("model")) add_engine(out, worker);
+  }
+  add_traffic(out, traffic, server);
+  if (store) {
+    out.gauge("stoker_store_snapshots", "Snapshots in the store, usable or not.", "", store->snapshots);
+    out.gauge("stoker_store_bytes", "Their size.", "", store->bytes);
   }
   return out.text();
 }

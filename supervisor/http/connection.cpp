@@ -1,13 +1,20 @@
 #include "supervisor/http/connection.h"
 
-#include "base/log.h"
+#include <algorithm>
+
+#include "base/finally.h"
 
 namespace stoker {
 namespace {
 
+using Phase = Connection::Phase;
+
 // Closing a socket that has input unread resets it, and a client that is still sending would never see the response.
-Task<> linger_on(Stream& client) {
+Task<> linger_on(Connection& connection) {
   constexpr auto kLongest = std::chrono::seconds(5);
+  Stream& client = connection.stream;
+  connection.phase = Phase::kClosing;
+  connection.unused_since = Clock::now();
   client.end_output();
   const Instant deadline = after(kLongest);
   while (!client.input_ended() && Clock::now() < deadline) {
@@ -16,92 +23,133 @@ Task<> linger_on(Stream& client) {
   }
 }
 
-void answer_with_error(Exchange& exchange, const std::exception& thrown) {
-  const auto* error = dynamic_cast<const Error*>(&thrown);
-  const auto* http_error = dynamic_cast<const HttpError*>(&thrown);
-  const bool bad_input = error != nullptr && error->kind() == Error::Kind::kBadInput;
-  if (!bad_input) log_error("cannot answer {} {}: {}", exchange.method(), exchange.path(), thrown.what());
-  if (exchange.begun()) return;
-  if (http_error != nullptr) {
-    exchange.refuse(http_error->status(), thrown.what(), http_error->code());
-  } else {
-    exchange.refuse(bad_input ? 400 : 500, thrown.what());
-  }
-}
-
 Task<> run_handler(std::function<Task<>(Exchange&)> handler, Exchange& exchange, Condition& finished) {
+  const Finally announce([&finished] { finished.notify_all(); });
   try {
     Task<> handling = handler(exchange);
     co_await handling;
     if (!exchange.begun()) fail("the request was left without a response");
   } catch (const std::exception& error) {
-    answer_with_error(exchange, error);
+    exchange.fail_with(exchange.error_for(error));
   }
-  finished.notify_all();
+}
+
+// Runs the handler until it has ended or the client has hung up.
+Task<> handle_request(std::function<Task<>(Exchange&)> handler, Exchange& exchange, Stream& client) {
+  Task<> handling = run_handler(std::move(handler), exchange, client.changed());
+  handling.start();
+  for (Duration pause = std::chrono::milliseconds(1); !handling.done();) {
+    // A tunnel may still have bytes to pass on, and ends by itself.
+    const bool in_doubt = client.input_ended() && exchange.status() != kSwitchingProtocols;
+    if (in_doubt) exchange.probe_client();
+    if (client.broken()) break;
+    co_await client.changed().wait(in_doubt ? after(pause) : kNever);
+    if (in_doubt) pause = std::min<Duration>(2 * pause, std::chrono::seconds(1));
+  }
+}
+
+bool begins_with_health_check(std::string_view input) {
+  const size_t space = input.find(' ');
+  const size_t end = input.find_first_of(" ?", space + 1);
+  return end != std::string_view::npos &&
+         is_health_check(input.substr(0, space), input.substr(space + 1, end - space - 1));
 }
 
 // False if none has begun to arrive within `patience`, or before the server began to close.
 Task<bool> next_request_begins(Stream& client, const ServerContext& service, Duration patience) {
   const auto stirred = [&] { return !client.input().empty() || client.input_ended() || service.closing; };
   co_await client.changed().until(stirred, after(patience));
-  while (service.paused && !client.input().starts_with(service.urgent)) co_await client.changed().wait();
+  while (service.paused && !begins_with_health_check(client.input()) && !client.broken()) {
+    co_await client.changed().wait();
+  }
   if (client.input().empty()) client.receive();
   co_return !client.input().empty() && !client.broken();
 }
 
-// True if the connection can carry another.
-Task<bool> serve_request(Connection& connection, const ServerContext& service) {
-  Stream& client = connection.stream;
-  MessageReader reader(client, MessageReader::Kind::kRequest, service.limits.max_header_bytes);
-  std::optional<HttpError> malformed;
+// Gives the reason if the request cannot be handled.
+Task<std::optional<HttpError>> read_request_head(Connection& connection, MessageReader& reader, const Limits& limits) {
+  connection.reader = &reader;
+  const Finally done([&connection] { connection.reader = nullptr; });
   try {
-    co_await reader.read_head(after(service.limits.read_timeout));
+    co_await reader.read_head(after(limits.read_timeout));
   } catch (const HttpError& error) {
-    malformed = error;
+    co_return error;
   }
-  if (malformed) {
-    co_await turn_away(client, *malformed);
-    co_return false;
+  const MessageHead& head = reader.head();
+  const bool is_stand_in = connection.next_handler != nullptr;
+  if (!head.http_1_0 && !is_stand_in && count_headers(head.headers, "Host") != 1) {
+    co_return HttpError(400, "an HTTP/1.1 request needs one Host header", "invalid_http");
   }
-
-  Exchange exchange(client, reader, service.limits, service.closing);
-  connection.exchange = &exchange;
-  Task<> handling = run_handler(connection.next_handler ? std::exchange(connection.next_handler, {}) : service.handler,
-                                exchange, client.changed());
-  handling.start();
-  while (!handling.done() && !exchange.abandoned()) co_await client.changed().wait();
-  handling = {};
-  connection.exchange = nullptr;
-
-  co_await client.drained(0);
-  if (exchange.reusable()) co_return true;
-  if (!reader.arrived() || !client.input().empty()) co_await linger_on(client);
-  co_return false;
+  if (connection.surplus && !is_health_check(head.method, head.target.substr(0, head.target.find('?')))) {
+    co_return HttpError(503, "the server has too many connections open (limits.max_connections)",
+                        "too_many_connections");
+  }
+  co_return std::nullopt;
 }
 
-}  // namespace
-
-Task<> serve_connection(Connection& connection, const ServerContext& service) {
-  Stream& client = connection.stream;
-  for (Duration patience = service.limits.read_timeout;; patience = service.limits.idle_timeout) {
-    const bool begun = co_await next_request_begins(client, service, patience);
-    if (!begun) co_return;
-    connection.between_requests = false;
-    const bool reusable = co_await serve_request(connection, service);
-    if (!reusable) co_return;
-    connection.between_requests = true;
-    client.shrink();
-  }
-}
-
-Task<> turn_away(Stream& client, HttpError error) {
+void send_refusal(Stream& client, const HttpError& error) {
   const std::string body = error_body(error.status(), error.what(), error.code());
   client.queue(formatted("{}Content-Type: application/json\r\nContent-Length: {}\r\n{}Connection: close\r\n\r\n{}",
                          status_line(error.status()), body.size(), error.status() == 503 ? "Retry-After: 1\r\n" : "",
                          body));
   client.flush();
-  co_await client.drained(0);
-  co_await linger_on(client);
+}
+
+enum class Afterwards : uint8_t { kNextRequest, kClose, kLinger };
+
+// Ends when the response has been queued.
+Task<Afterwards> serve_request(Connection& connection, ServerContext& service) {
+  Stream& client = connection.stream;
+  MessageReader reader(client, MessageReader::Kind::kRequest, service.limits.max_header_bytes);
+  const std::optional<HttpError> refusal = co_await read_request_head(connection, reader, service.limits);
+  if (refusal) {
+    send_refusal(client, *refusal);
+    co_return Afterwards::kLinger;
+  }
+
+  Exchange exchange(client, reader, service);
+  if (connection.surplus) exchange.close_afterwards();
+  connection.unused_since = kNever;
+  connection.exchange = &exchange;
+  const Finally done([&connection] { connection.exchange = nullptr; });
+  Task<> handling = handle_request(
+      connection.next_handler ? std::exchange(connection.next_handler, {}) : service.handler, exchange, client);
+  co_await handling;
+  if (exchange.reusable()) co_return Afterwards::kNextRequest;
+  const bool may_send_more = !reader.arrived() || !client.input().empty() || exchange.status() == kSwitchingProtocols;
+  co_return may_send_more ? Afterwards::kLinger : Afterwards::kClose;
+}
+
+}  // namespace
+
+bool Connection::saveable() const {
+  if (phase != Phase::kInRequest || reader != nullptr) return true;
+  return exchange != nullptr && (exchange->replayable() || (exchange->save_handler && !exchange->ended()));
+}
+
+std::string Connection::unread() const {
+  std::string taken;
+  if (reader != nullptr) taken = reader->replay({});
+  if (exchange != nullptr) taken = exchange->replayable() ? exchange->replay() : exchange->stand_in_head();
+  return taken.append(stream.input());
+}
+
+Task<> serve_connection(Connection& connection, ServerContext& service) {
+  Stream& client = connection.stream;
+  for (Duration patience = service.limits.read_timeout;; patience = service.limits.idle_timeout) {
+    const bool begun = co_await next_request_begins(client, service, patience);
+    Afterwards afterwards = Afterwards::kClose;
+    if (begun) {
+      connection.phase = Phase::kInRequest;
+      afterwards = co_await serve_request(connection, service);
+    }
+    if (afterwards == Afterwards::kNextRequest) connection.phase = Phase::kBetweenRequests;
+    co_await client.drained(0);
+    if (afterwards == Afterwards::kLinger) co_await linger_on(connection);
+    if (afterwards != Afterwards::kNextRequest) co_return;
+    connection.unused_since = Clock::now();
+    client.shrink();
+  }
 }
 
 }  // namespace stoker

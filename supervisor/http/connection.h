@@ -8,27 +8,27 @@
 
 namespace stoker {
 
-// What a server's connections share. It outlives them.
-struct ServerContext {
-  Limits limits;
-  std::function<Task<>(Exchange&)> handler;
-  // After changing one of these, notify each stream.
-  bool closing = false;
-  bool paused = false;  // no request is begun, unless it starts with `urgent`
-  std::string urgent;
-};
-
 struct Connection {
+  enum class Phase : uint8_t {
+    kBetweenRequests,  // the last response may still be on its way out
+    kInRequest,
+    kClosing,  // all has been sent
+  };
+
+  // Whether another process could go on with it as it is now, given unread() as its input.
+  bool saveable() const;
+  std::string unread() const;
+
   Stream stream;
-  bool between_requests = true;
-  Exchange* exchange = nullptr;                   // while its handler runs
+  bool surplus = false;  // it is over the limit, so it gets one answer: to a health check, or a refusal
   std::function<Task<>(Exchange&)> next_handler;  // if set, it takes the next request in place of the service's
+  Phase phase = Phase::kBetweenRequests;
+  Instant unused_since = Clock::now();    // kNever from a request's whole head to the end of its response
+  const MessageReader* reader = nullptr;  // while a head is being read
+  Exchange* exchange = nullptr;           // while its handler runs
 };
 
 // Serves requests one after another until the connection should be closed.
-Task<> serve_connection(Connection& connection, const ServerContext& service);
-
-// Answers with `error` where there is no request to answer, and ends when the connection can be closed.
-Task<> turn_away(Stream& client, HttpError error);
+Task<> serve_connection(Connection& connection, ServerContext& service);
 
 }  // namespace stoker

@@ -50,6 +50,10 @@ std::optional<std::string_view> find_header(const Headers& headers, std::string_
   return std::nullopt;
 }
 
+size_t count_headers(const Headers& headers, std::string_view name) {
+  return std::ranges::count_if(headers, [name](const auto& header) { return same_name(header.first, name); });
+}
+
 std::set<std::string> header_tokens(const Headers& headers, std::string_view name) {
   std::set<std::string> tokens;
   for (const auto& [key, value] : headers) {
@@ -57,6 +61,11 @@ std::set<std::string> header_tokens(const Headers& headers, std::string_view nam
     for (const std::string_view token : split(value, ',')) tokens.insert(to_lower(trim(token)));
   }
   return tokens;
+}
+
+std::string media_type(const Headers& headers) {
+  const std::string_view value = find_header(headers, "Content-Type").value_or("");
+  return to_lower(trim(value.substr(0, value.find(';'))));
 }
 
 void append_header(std::string& head, std::string_view name, std::string_view value) {
@@ -77,6 +86,11 @@ std::string request_line(std::string_view method, std::string_view target) {
 }
 
 std::string status_line(int status) { return formatted("HTTP/1.1 {} {}\r\n", status, reason_phrase(status)); }
+
+bool is_health_check(std::string_view method, std::string_view path) {
+  return (method == "GET" || method == "HEAD") &&
+         (path == "/health" || path == "/health/live" || has_path_prefix(path, "/health/ready"));
+}
 
 std::string error_body(int status, std::string_view message, std::string_view code) {
   return formatted(R"({{"error":{{"message":{},"type":"{}","param":null,"code":{}}}}})", to_text(Json(message)),

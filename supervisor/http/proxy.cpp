@@ -1,51 +1,28 @@
 #include "supervisor/http/proxy.h"
 
-#include <algorithm>
-#include <array>
-
 #include "base/text.h"
+#include "supervisor/http/event_stream.h"
+#include "supervisor/http/forwarding.h"
 #include "supervisor/http/pool.h"
-#include "supervisor/http/socket.h"
+#include "supervisor/http/tunnel.h"
 
 namespace stoker {
 namespace {
 
 using Outcome = Forwarded::Outcome;
 
-// A request's body is kept up to this size, so that it can be sent again.
-constexpr size_t kKeptBodyBytes = kMiB;
-
-// Leaves out the headers that concern one connection, and those that frame the body, which each side writes anew.
-Headers end_to_end(const Headers& headers) {
-  constexpr std::array<std::string_view, 10> kOfOneHop{
-      "connection", "content-length",    "expect", "keep-alive", "proxy-authorization", "proxy-connection", "te",
-      "trailer",    "transfer-encoding", "upgrade"};
-  const std::set<std::string> named = header_tokens(headers, "Connection");
-  Headers kept;
-  for (const auto& header : headers) {
-    const std::string name = to_lower(header.first);
-    if (std::ranges::count(kOfOneHop, name) == 0 && !named.contains(name)) kept.push_back(header);
-  }
-  return kept;
-}
+// A body that is streamed is kept up to this size, so that it can be sent again.
+constexpr uint64_t kKeptBodyBytes = kMiB;
+// A body that is in memory goes out in pieces, so that it is never there twice.
+constexpr size_t kSentPieceBytes = 64 * kKiB;
 
 bool asks_for_websocket(const MessageHead& request) {
   return request.upgrade && header_tokens(request.headers, "Upgrade").contains("websocket");
 }
 
-std::string upstream_head(const MessageHead& request, std::string_view target, std::string_view peer, uint16_t port) {
+std::string upstream_head(const MessageHead& request, std::string_view target, const Headers& headers) {
   std::string head = request_line(request.method, target);
-  std::string forwarded_for;
-  const Headers headers = end_to_end(request.headers);
-  for (const auto& [name, value] : headers) {
-    if (to_lower(name) == "x-forwarded-for") {
-      forwarded_for += value + ", ";
-    } else {
-      append_header(head, name, value);
-    }
-  }
-  if (!peer.empty()) append_header(head, "X-Forwarded-For", forwarded_for.append(peer));
-  if (!find_header(headers, "Host")) append_header(head, "Host", formatted("127.0.0.1:{}", port));
+  for (const auto& [name, value] : headers) append_header(head, name, value);
   if (request.chunked) {
     append_header(head, "Transfer-Encoding", "chunked");
   } else if (request.content_length) {
@@ -55,42 +32,23 @@ std::string upstream_head(const MessageHead& request, std::string_view target, s
   return head + "\r\n";
 }
 
-// Passes bytes on until `from` has ended and all that it sent has left.
-Task<> pump(Stream& from, Stream& to, Condition& ended) {
-  while (!to.broken()) {
-    co_await from.wait_for_input(kNever);
-    if (from.input().empty()) break;
-    to.queue(from.input());
-    from.consume(from.input().size());
-    to.flush();
-    co_await to.drained(0);
-  }
-  ended.notify_all();
-}
-
-Task<> tunnel(Stream& client, Stream& program) {
-  Condition ended;
-  Task<> up = pump(client, program, ended);
-  Task<> down = pump(program, client, ended);
-  up.start();
-  down.start();
-  while (!up.done() && !down.done()) co_await ended.wait();
-}
-
 }  // namespace
 
 // One try at passing an exchange over one connection. The two bodies travel at the same time, because a program may
 // answer before it has read the request, or as it reads.
 class Relay {
  public:
-  Relay(Exchange& exchange, Stream& program)
+  Relay(Exchange& exchange, Stream& program, uint16_t port, const Forwarding& forwarding)
       : exchange_(exchange),
         program_(program),
+        port_(port),
+        forwarding_(forwarding),
         response_(program, MessageReader::response_to(exchange.method()), kMaxResponseHeaderBytes) {}
 
-  Task<Forwarded> run(std::string_view target, uint16_t port) {
+  Task<Forwarded> run() {
     if (exchange_.body_taken_) fail("cannot forward {}: its body has been read", exchange_.path());
-    program_.queue(upstream_head(request(), target, peer_address(exchange_.client_.fd()).host, port));
+    program_.queue(
+        upstream_head(request(), forwarding_.target, headers_for_program(exchange_, forwarding_.prefix, port_)));
     sending_ = send_body();
     sending_.start();
     std::string reason;
@@ -100,6 +58,7 @@ class Relay {
     } catch (const Error& error) {
       reason = error.what();
     }
+    if (exchange_.sends_events_) exchange_.write(events_.separator());
     if (client_fault_) std::rethrow_exception(client_fault_);
     Outcome outcome = exchange_.body_taken_ ? Outcome::kSpent : Outcome::kUnanswered;
     if (exchange_.begun()) outcome = Outcome::kCutShort;
@@ -115,18 +74,36 @@ class Relay {
  private:
   const MessageHead& request() const { return exchange_.reader_.head(); }
 
+  // Whether the part of the body that is in memory may stay there. It takes a share of the budget if it needs one.
+  bool keeps_body() {
+    if (!forwarding_.keep_body || exchange_.body_taken_ || exchange_.begun()) return false;
+    const uint64_t bytes = exchange_.body_->size();
+    if (bytes <= std::max(kSmallBodyBytes, exchange_.share_.bytes())) return true;
+    if (bytes > kKeptBodyBytes) return false;
+    exchange_.share_ =
+        exchange_.service_.bodies.try_take(std::min(exchange_.body_bytes().value_or(kKeptBodyBytes), kKeptBodyBytes));
+    return bytes <= exchange_.share_.bytes();
+  }
+
   Task<> send_body() {
-    std::string& body = exchange_.body_;
+    std::string& body = *exchange_.body_;
     try {
       exchange_.reader_.take_body(body);
       for (size_t sent_bytes = 0; !program_.broken();) {
-        send_piece(std::string_view(body).substr(sent_bytes));
+        const std::string_view piece = std::string_view(body).substr(sent_bytes, kSentPieceBytes);
+        sent_bytes += piece.size();
+        send_piece(piece, sent_bytes == body.size() && exchange_.reader_.done());
         co_await program_.drained(0);
+        if (sent_bytes < body.size()) {
+          co_await sleep_for({});  // the kernel takes megabytes at once, and other requests would wait for all of them
+          continue;
+        }
+        if (!keeps_body()) {
+          exchange_.release_body();
+          sent_bytes = 0;
+        }
         if (exchange_.reader_.done() || program_.broken()) break;
-        if (body.size() > kKeptBodyBytes) exchange_.body_taken_ = true;
-        if (exchange_.body_taken_) body.clear();
-        sent_bytes = body.size();
-        co_await exchange_.read_more(after(exchange_.limits_.read_timeout));
+        co_await exchange_.read_more(after(exchange_.service_.limits.read_timeout));
       }
     } catch (const std::exception&) {
       client_fault_ = std::current_exception();
@@ -134,60 +111,81 @@ class Relay {
     }
   }
 
-  void send_piece(std::string_view bytes) {
+  void send_piece(std::string_view bytes, bool last) {
     if (request().chunked) {
       if (!bytes.empty()) program_.queue_chunk(bytes);
-      if (exchange_.reader_.done()) program_.queue_chunk({});
+      if (last) program_.queue_chunk({});
     } else {
       program_.queue(bytes);
     }
     program_.flush();
   }
 
+  Headers headers_for_client() const {
+    Headers headers = end_to_end(response_.head().headers);
+    for (auto& [name, value] : headers) {
+      if (to_lower(name) != "location") continue;
+      value = location_for_client(value, forwarding_.prefix, exchange_.header("Host").value_or(""), port_);
+    }
+    return headers;
+  }
+
+  Task<> pass_websocket() {
+    if (!asks_for_websocket(request()) || !sending_.done()) fail("the program changed protocols unasked");
+    Headers headers = headers_for_client();
+    headers.emplace_back("Upgrade", "websocket");
+    exchange_.queue_head(kSwitchingProtocols, headers, std::nullopt);
+    exchange_.end();
+    const ServerContext& service = exchange_.service_;
+    const TunnelIdleness idleness{.on_change = [this](bool idle) { exchange_.demand.set_idle(idle); },
+                                  .must_close = [&service] { return service.paused || service.closing; }};
+    co_await run_tunnel(exchange_.client_, program_, idleness);
+  }
+
   Task<> pass_response() {
     co_await response_.read_head(kNever);
     const MessageHead& head = response_.head();
-    Headers headers = end_to_end(head.headers);
-    if (head.status == kSwitchingProtocols) {
-      if (!asks_for_websocket(request()) || !sending_.done()) fail("the program changed protocols unasked");
-      headers.emplace_back("Upgrade", "websocket");
-      exchange_.queue_head(head.status, headers, std::nullopt);
-      exchange_.end();
-      co_await tunnel(exchange_.client_, program_);
-      co_return;
-    }
+    if (head.status == kSwitchingProtocols) co_return co_await pass_websocket();
 
-    exchange_.queue_head(head.status, headers, head.chunked ? std::nullopt : head.content_length);
+    exchange_.queue_head(head.status, headers_for_client(), head.chunked ? std::nullopt : head.content_length);
+    if (sending_.done()) exchange_.release_body();
     std::string piece;
     response_.take_body(piece);
+    const bool ends_by_closing = !head.chunked && !head.content_length && !response_.arrived();
     while (!response_.done()) {
+      if (exchange_.sends_events_) events_.filter(piece);
       exchange_.write(piece);
       piece.clear();
       co_await exchange_.drained();
       co_await response_.read_body(piece, kNever);
     }
+    if (ends_by_closing && forwarding_.program_died && forwarding_.program_died()) fail("the program ended");
+    exchange_.queue_body(events_.held());
     exchange_.queue_body(piece);
     exchange_.end();
   }
 
   Exchange& exchange_;
   Stream& program_;
+  uint16_t port_;
+  const Forwarding& forwarding_;
   MessageReader response_;
+  EventStreamBuffer events_;
   std::exception_ptr client_fault_;
   Task<> sending_;
 };
 
 namespace {
 
-Task<Forwarded> forward_through(std::shared_ptr<ConnectionPool> pool, Exchange& exchange, std::string target) {
+Task<Forwarded> forward_through(std::shared_ptr<ConnectionPool> pool, Exchange& exchange, Forwarding forwarding) {
   std::shared_ptr<Stream> program;
   try {
     program = co_await pool->take();
   } catch (const Error& error) {
     co_return Forwarded{Outcome::kUndelivered, error.what()};
   }
-  Relay relay(exchange, *program);
-  Forwarded forwarded = co_await relay.run(target, pool->port());
+  Relay relay(exchange, *program, pool->port(), forwarding);
+  Forwarded forwarded = co_await relay.run();
   if (relay.reusable()) pool->give_back(program);
   co_return forwarded;
 }
@@ -198,8 +196,8 @@ Upstream::Upstream(uint16_t port) : pool_(std::make_shared<ConnectionPool>(port)
 
 Upstream::~Upstream() { close_connections(); }
 
-Task<Forwarded> Upstream::forward(Exchange& exchange, std::string target) {
-  return forward_through(pool_, exchange, std::move(target));
+Task<Forwarded> Upstream::forward(Exchange& exchange, Forwarding forwarding) {
+  return forward_through(pool_, exchange, std::move(forwarding));
 }
 
 void Upstream::close_connections() { pool_->close_all(); }

@@ -2,8 +2,13 @@
 
 #include <llhttp.h>
 
+#include "base/text.h"
+
 namespace stoker {
 namespace {
+
+// Each costs more to keep than its text does.
+constexpr size_t kMostRequestHeaders = 256;
 
 // "http://host/path?query" means "/path?query".
 void drop_authority(std::string& target) {
@@ -19,18 +24,31 @@ void drop_authority(std::string& target) {
 struct MessageReader::Parser {
   static Parser& of(llhttp_t* http) { return *static_cast<Parser*>(http->data); }
 
+  template <auto callback, typename... Part>
+  static int call(llhttp_t* http, Part... part) {
+    try {
+      if constexpr (sizeof...(part) == 0) {
+        return (of(http).*callback)();
+      } else {
+        return (of(http).*callback)({part...});
+      }
+    } catch (const std::bad_alloc&) {
+      of(http).out_of_memory = true;
+      return -1;
+    }
+  }
+
   static llhttp_settings_t make_settings() {
     llhttp_settings_t settings;
     llhttp_settings_init(&settings);
-    settings.on_url = [](llhttp_t* http, const char* at, size_t size) { return of(http).on_target({at, size}); };
-    settings.on_header_field = [](llhttp_t* http, const char* at, size_t size) { return of(http).on_name({at, size}); };
-    settings.on_header_field_complete = [](llhttp_t* http) { return of(http).on_name_end(); };
-    settings.on_header_value = [](llhttp_t* http, const char* at, size_t size) {
-      return of(http).on_value({at, size});
-    };
-    settings.on_headers_complete = [](llhttp_t* http) { return of(http).on_head_end(); };
-    settings.on_body = [](llhttp_t* http, const char* at, size_t size) { return of(http).on_body({at, size}); };
-    settings.on_message_complete = [](llhttp_t* http) { return of(http).on_end(); };
+    settings.on_url = call<&Parser::on_target>;
+    settings.on_header_field = call<&Parser::on_name>;
+    settings.on_header_field_complete = call<&Parser::on_name_end>;
+    settings.on_header_value = call<&Parser::on_value>;
+    settings.on_headers_complete = call<&Parser::on_head_end>;
+    settings.on_chunk_header = call<&Parser::on_chunk_header>;
+    settings.on_body = call<&Parser::on_body>;
+    settings.on_message_complete = call<&Parser::on_end>;
     return settings;
   }
 
@@ -49,7 +67,10 @@ struct MessageReader::Parser {
 
   int count_header_bytes(size_t bytes) {
     header_bytes += bytes;
-    if (header_bytes <= max_header_bytes) return 0;
+    return header_bytes <= max_header_bytes ? 0 : refuse_size();
+  }
+
+  int refuse_size() {
     return refuse(431, formatted("the {}'s headers are larger than {}", noun(), format_bytes(max_header_bytes)),
                   "headers_too_large");
   }
@@ -70,6 +91,9 @@ struct MessageReader::Parser {
 
   int on_name_end() {
     in_name = false;
+    if (kind == Kind::kRequest && head.headers.size() > kMostRequestHeaders) {
+      return refuse(431, formatted("the request has more than {} headers", kMostRequestHeaders), "headers_too_large");
+    }
     return count_header_bytes(std::string_view(": \r\n").size());
   }
 
@@ -106,8 +130,17 @@ struct MessageReader::Parser {
     head.upgrade = http.upgrade != 0;
   }
 
+  int on_chunk_header() {
+    chunk_left = http.content_length;
+    return 0;
+  }
+
   int on_body(std::string_view part) {
     body += part;
+    if (head.chunked) chunk_left -= part.size();
+    chunk_left_after_body = chunk_left;
+    has_body_bytes = true;
+    body_end = part.data() + part.size();
     return 0;
   }
 
@@ -119,12 +152,27 @@ struct MessageReader::Parser {
 
   // Parses up to the end of the message, and gives the number of bytes used.
   size_t feed(std::string_view bytes) {
+    body_end = nullptr;
     const llhttp_errno_t result = llhttp_execute(&http, bytes.data(), bytes.size());
-    if (result == HPE_OK) return bytes.size();
-    if (has_end) return static_cast<size_t>(llhttp_get_error_pos(&http) - bytes.data());
+    if (result == HPE_OK || has_end) {
+      const size_t used = result == HPE_OK ? bytes.size() : llhttp_get_error_pos(&http) - bytes.data();
+      if (kind == Kind::kRequest) keep_framing(bytes.substr(0, used));
+      return used;
+    }
+    if (out_of_memory) throw std::bad_alloc();
     if (refusal) throw HttpError(*refusal);
     throw HttpError(400, formatted("the {} is not valid HTTP: {}", noun(), llhttp_get_error_reason(&http)),
                     "invalid_http");
+  }
+
+  // The limit is for what llhttp skips without a callback: blank lines, spaces and the extensions of chunks.
+  void keep_framing(std::string_view used) {
+    if (body_end != nullptr) {
+      framing.clear();
+      used.remove_prefix(body_end - used.data());
+    }
+    framing += used;
+    if (framing.size() > 2 * max_header_bytes && refuse_size() != 0) throw HttpError(*refusal);
   }
 
   llhttp_t http{};
@@ -132,7 +180,13 @@ struct MessageReader::Parser {
   uint64_t max_header_bytes;
   uint64_t header_bytes = 0;
   MessageHead head;
-  std::string body;  // parsed, and not yet given out
+  std::string body;                // parsed, and not yet given out
+  std::string framing;             // as sent: what followed the body's latest byte, or all if there was none
+  const char* body_end = nullptr;  // within the bytes being fed
+  uint64_t chunk_left = 0;
+  uint64_t chunk_left_after_body = 0;  // as it was at the body's latest byte
+  bool has_body_bytes = false;
+  bool out_of_memory = false;
   bool in_name = false;
   bool has_head = false;
   bool has_end = false;
@@ -163,6 +217,19 @@ Task<> MessageReader::read_body(std::string& into, Instant deadline) {
 bool MessageReader::done() const { return arrived() && parser_->body.empty(); }
 
 bool MessageReader::arrived() const { return parser_->has_end; }
+
+std::string MessageReader::replay(std::string_view given_body) const {
+  if (!parser_->has_body_bytes) return parser_->framing;
+  std::string text = formatted("{} {} HTTP/1.{}\r\n", head().method, head().target, head().http_1_0 ? 0 : 1);
+  for (const auto& [name, value] : head().headers) {
+    if (to_lower(name) != "expect") text += formatted("{}: {}\r\n", name, value);
+  }
+  text += "\r\n";
+  // The chunks so far become one.
+  const uint64_t chunk_bytes = given_body.size() + parser_->body.size() + parser_->chunk_left_after_body;
+  if (head().chunked) text += formatted("{:x}\r\n", chunk_bytes);
+  return text.append(given_body).append(parser_->body).append(parser_->framing);
+}
 
 Task<> MessageReader::advance(Instant deadline) {
   // The clock is read as well, because a peer that never stops sending never makes this wait.

@@ -51,6 +51,9 @@ class MessageReader {
   // Whether the end of the message has arrived, given out or not.
   bool arrived() const;
 
+  // Bytes that would bring a new reader of a request to where this one is. `given_body` is all that was given out.
+  std::string replay(std::string_view given_body) const;
+
  private:
   struct Parser;
 

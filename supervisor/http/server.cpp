@@ -1,5 +1,6 @@
 #include "supervisor/http/server.h"
 
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -11,9 +12,22 @@ namespace stoker {
 namespace {
 
 // A flood of connections must not keep the loop from the streams that it already has.
-constexpr int kAcceptsPerTurn = 64;
-// Beyond this many that are being told of the limit, further connections are closed without a word.
-constexpr size_t kMostTurnedAway = 256;
+constexpr int kAcceptsPerTurn = 16;
+// Connections over the limit, which get a health check's answer or a refusal.
+constexpr size_t kMostSurplus = 256;
+// Descriptors that clients never get, so that recoveries, logs and commands have them: a quarter, up to this many.
+constexpr size_t kMostReserved = 4096;
+// A client that has only just connected, or has just been answered, is probably about to send.
+constexpr auto kShortestDisuse = std::chrono::seconds(1);
+
+// Closes the connection that has gone longest without a request, if it has had none since `time`.
+bool close_one_unused(std::unordered_set<Connection*>& connections, Instant time) {
+  const auto oldest = std::ranges::min_element(connections, {}, &Connection::unused_since);
+  if (oldest == connections.end() || (*oldest)->unused_since > time) return false;
+  (*oldest)->stream.abort();
+  connections.erase(oldest);
+  return true;
+}
 
 // A listener stays readable while accept() lacks these, so waiting on it would spin.
 bool lacks_resources(int code) { return code == EMFILE || code == ENFILE || code == ENOBUFS || code == ENOMEM; }
@@ -25,9 +39,27 @@ HttpServer::HttpServer(std::vector<UniqueFd> sockets, const Limits& limits, Hand
       port_(local_address(sockets.at(0).get()).port),
       loopback_only_(std::ranges::all_of(sockets, is_loopback, &UniqueFd::get)),
       listeners_(std::move(sockets)) {
+  set_limits(limits);
   for (const UniqueFd& socket : listeners_) {
     set_nonblocking(socket.get());
     accepting_.emplace_back(accept_from(socket.get()));
+  }
+}
+
+void HttpServer::set_limits(const Limits& limits) {
+  service_.limits = limits;
+  service_.bodies.set_total(limits.max_buffered_bytes);
+  rlimit descriptors{};
+  ::getrlimit(RLIMIT_NOFILE, &descriptors);
+  const size_t total = descriptors.rlim_cur;
+  most_surplus_ = std::min(total / 16, kMostSurplus);
+  // Each client may need a connection to a program as well.
+  const size_t room = (total - std::min(total / 4, kMostReserved) - most_surplus_) / 2;
+  most_clients_ = std::min<size_t>(limits.max_connections, room);
+  if (std::cmp_less(room, limits.max_connections)) {
+    log_warning(
+        "only {} connections fit the limit of {} descriptors; raise `ulimit -n` or lower limits.max_connections", room,
+        total);
   }
 }
 
@@ -43,11 +75,12 @@ Task<bool> HttpServer::drain(Instant deadline) {
 
 void HttpServer::notify_clients() {
   for (Connection* client : clients_) client->stream.changed().notify_all();
+  for (Connection* client : surplus_) client->stream.changed().notify_all();
 }
 
-void HttpServer::pause(std::string urgent) {
+void HttpServer::pause() {
   service_.paused = true;
-  service_.urgent = std::move(urgent);
+  notify_clients();
 }
 
 void HttpServer::unpause() {
@@ -56,18 +89,16 @@ void HttpServer::unpause() {
 }
 
 size_t HttpServer::unsaveable() const {
-  return serving_.size() - clients_.size() + std::ranges::count_if(clients_, [](const Connection* client) {
-           const Exchange* exchange = client->exchange;
-           return !client->between_requests && (exchange == nullptr || !exchange->save_handler || exchange->ended());
-         });
+  return serving_.size() - surplus_.size() - std::ranges::count_if(clients_, &Connection::saveable);
 }
 
 std::vector<HttpServer::Saved> HttpServer::save() const {
   std::vector<Saved> saved;
   for (const Connection* client : clients_) {
-    const Stream& stream = client->stream;
-    const std::string head = client->exchange != nullptr ? client->exchange->stand_in_head() : "";
-    saved.push_back({stream.fd(), head + std::string(stream.input()), std::string(stream.unsent()), client->exchange});
+    if (client->phase == Connection::Phase::kClosing) continue;
+    const bool stood_in = client->exchange != nullptr && !client->exchange->replayable();
+    saved.push_back({client->stream.fd(), client->unread(), std::string(client->stream.unsent()),
+                     stood_in ? client->exchange : nullptr});
   }
   return saved;
 }
@@ -96,22 +127,22 @@ Task<> HttpServer::accept_from(int listener) {
   }
 }
 
+// At the limit a newcomer takes the place of a connection that is not in use, so idle clients keep nobody out.
+void HttpServer::admit(Connection& connection) {
+  connection.surplus = clients_.size() >= most_clients_ && !connection.next_handler &&
+                       !close_one_unused(clients_, Clock::now() - kShortestDisuse);
+  if (connection.surplus && surplus_.size() >= most_surplus_) close_one_unused(surplus_, kNever);
+  (connection.surplus ? surplus_ : clients_).insert(&connection);
+}
+
 Task<> HttpServer::serve(UniqueFd socket, std::string unread, std::string unsent, Handler handler) {
   Connection connection{.stream = Stream(std::move(socket), service_.limits.write_timeout),
                         .next_handler = std::move(handler)};
   Stream& client = connection.stream;
-  const auto max_connections = static_cast<size_t>(service_.limits.max_connections);
-  if (clients_.size() >= max_connections && !connection.next_handler) {
-    if (serving_.size() > max_connections + kMostTurnedAway) co_return;
-    const HttpError full(503, formatted("the server has {} connections open (limits.max_connections)", clients_.size()),
-                         "too_many_connections");
-    co_await turn_away(client, full);
-    co_return;
-  }
-
-  clients_.insert(&connection);
+  admit(connection);
   const Finally forget([&] {
     clients_.erase(&connection);
+    surplus_.erase(&connection);
     client_left_.notify_all();
   });
   client.unread(std::exchange(unread, {}));

@@ -18,8 +18,8 @@ namespace stoker {
 // An HTTP/1.1 server on the event loop. Destroying it closes every connection and cancels every handler.
 class HttpServer {
  public:
-  // Called when a request's head has arrived. Its task is destroyed as soon as the client hangs up. If it throws
-  // before it has begun a response, the client gets the HttpError's status, 400 for other bad input, or else 500.
+  // Called when a request's head has arrived. Its task is destroyed as soon as the client hangs up. If it throws,
+  // the client gets the HttpError, a 400 for other bad input, or else an id by which the log gives the cause.
   using Handler = std::function<Task<>(Exchange&)>;
 
   // The sockets are listening: from listen_on(), or inherited.
@@ -30,7 +30,10 @@ class HttpServer {
   bool loopback_only() const { return loopback_only_; }
   size_t connection_count() const { return clients_.size(); }
 
-  void set_limits(const Limits& limits) { service_.limits = limits; }
+  const BodyBudget& bodies() const { return service_.bodies; }
+
+  // It keeps fewer than `max_connections` if they would leave too few descriptors for the rest of the process.
+  void set_limits(const Limits& limits);
 
   // Closes the listening sockets and idle connections, and waits for the requests in progress. False if some were
   // left at the deadline.
@@ -41,15 +44,15 @@ class HttpServer {
   // What a connection is in the middle of.
   struct Saved {
     int fd = -1;
-    std::string unread;  // it begins with a stand-in for the head of the request in progress
+    std::string unread;  // it begins with the request in progress, or with a stand-in for its head
     std::string unsent;
-    const Exchange* exchange = nullptr;
+    const Exchange* exchange = nullptr;  // if the head is a stand-in
   };
 
-  // Until unpause(), it begins only the requests whose text starts with `urgent`.
-  void pause(std::string urgent);
+  // Until unpause(), it begins only health checks, and it closes WebSockets as they fall idle.
+  void pause();
   void unpause();
-  // Requests in progress that have no Exchange::save_handler, and connections that have only just come.
+  // Requests in progress that cannot be saved, and connections that have only just come.
   size_t unsaveable() const;
   std::vector<Saved> save() const;
   const std::vector<UniqueFd>& listeners() const { return listeners_; }
@@ -59,12 +62,17 @@ class HttpServer {
  private:
   Task<> accept_from(int listener);
   Task<> serve(UniqueFd socket, std::string unread = {}, std::string unsent = {}, Handler handler = {});
+  void admit(Connection& connection);
   void notify_clients();
 
   ServerContext service_;
   uint16_t port_;
   bool loopback_only_;
-  std::unordered_set<Connection*> clients_;  // each belongs to a job in `serving_`
+  size_t most_clients_ = 0;
+  size_t most_surplus_ = 0;
+  // Each connection belongs to a job in `serving_`.
+  std::unordered_set<Connection*> clients_;
+  std::unordered_set<Connection*> surplus_;
   Condition client_left_;
   JobSet serving_;
   std::vector<UniqueFd> listeners_;

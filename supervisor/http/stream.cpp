@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -33,12 +34,12 @@ void Stream::consume(size_t bytes) {
 }
 
 void Stream::receive() {
-  static thread_local std::array<char, kWindowBytes> block;
-  if (!input_ended_ && input_.size() < kWindowBytes) {
+  static thread_local std::array<char, kReadAheadBytes> block;
+  if (!input_ended_ && input_.size() < kReadAheadBytes) {
     const ssize_t got = TEMP_FAILURE_RETRY(::recv(fd(), block.data(), block.size() - input_.size(), 0));
     if (got >= 0 || errno != EAGAIN) {
-      if (got > 0) input_.append(block.data(), static_cast<size_t>(got));
       input_ended_ = got <= 0;
+      if (got > 0) append(input_, {block.data(), static_cast<size_t>(got)});
       if (got < 0) break_output();
       changed_.notify_all();
     }
@@ -51,7 +52,15 @@ Task<bool> Stream::wait_for_input(Instant deadline) {
 }
 
 void Stream::queue(std::string_view bytes) {
-  if (!broken_) output_.append(bytes);
+  if (!broken_) append(output_, bytes);
+}
+
+void Stream::append(std::string& buffer, std::string_view bytes) {
+  try {
+    buffer.append(bytes);
+  } catch (const std::bad_alloc&) {
+    cut();
+  }
 }
 
 void Stream::queue_chunk(std::string_view bytes) {
@@ -91,7 +100,17 @@ Task<> Stream::drained(size_t max_bytes) {
 
 void Stream::end_output() { ::shutdown(fd(), SHUT_WR); }
 
+void Stream::look_for_reset() {
+  pollfd socket{.fd = fd()};
+  if (!broken_ && ::poll(&socket, 1, 0) > 0) break_output();
+}
+
 void Stream::abort() {
+  if (before_abort) before_abort();
+  cut();
+}
+
+void Stream::cut() {
   ::shutdown(fd(), SHUT_RDWR);
   input_ended_ = true;
   break_output();
@@ -113,6 +132,6 @@ void Stream::break_output() {
   update_watch();
 }
 
-void Stream::update_watch() { watch_.want(!input_ended_ && input_.size() < kWindowBytes, blocked_); }
+void Stream::update_watch() { watch_.want(!input_ended_ && input_.size() < kReadAheadBytes, blocked_); }
 
 }  // namespace stoker

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,9 +14,12 @@
 namespace stoker {
 
 // A connected socket on the event loop, with a buffer each way. It reads ahead by a bounded amount, which is how a
-// hang-up is noticed while nobody is reading. No call waits or calls back, except through its Task.
+// hang-up is noticed while nobody is reading. No call waits or calls back, except through its Task. If a buffer
+// cannot be allocated, the stream is aborted.
 class Stream {
  public:
+  static constexpr size_t kReadAheadBytes = size_t{32} * 1024;
+
   // The stream breaks when the peer has taken none of the queued output for `write_timeout`.
   explicit Stream(UniqueFd socket, std::optional<Duration> write_timeout = std::nullopt);
   Stream(Stream&&) = delete;
@@ -42,6 +46,9 @@ class Stream {
   void end_output();
   // Drops the output and ends both directions, as if the peer had gone.
   void abort();
+  std::function<void()> before_abort;  // the last chance to send
+  // Once the input has ended nothing watches the socket, so this looks whether the peer has reset it.
+  void look_for_reset();
   // Gives back the memory that a large message needed.
   void shrink();
 
@@ -56,6 +63,8 @@ class Stream {
   static constexpr size_t kWindowBytes = size_t{128} * 1024;
 
   size_t queued_bytes() const { return output_.size() - sent_bytes_; }
+  void append(std::string& buffer, std::string_view bytes);
+  void cut();
   bool send_queued();
   void break_output();
   void update_watch();

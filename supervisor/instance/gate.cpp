@@ -7,27 +7,38 @@
 
 namespace stoker {
 
-void Gate::Leave::operator()(Gate* gate) const {
-  if (serial < gate->first_unmarked_) --gate->marked_;
-  gate->last_left_ = Clock::now();
-  if (--gate->inside_ == 0) gate->on_change();
+void Gate::count(int step, bool polling, uint64_t& serial) {
+  inside_ += step;
+  if (polling) polls_inside_ += step;
+  if (step > 0) {
+    serial = next_serial_++;
+    return;
+  }
+  if (serial < first_unmarked_) --marked_;
+  if (!polling) last_left_ = Clock::now();
+  if (inside_ == polls_inside_) on_change();
 }
 
-void Gate::set(Admission admission, std::string refusal) {
+void Gate::set(Admission admission, std::string refusal, bool asleep) {
   refusal_ = std::move(refusal);
+  if (asleep != std::exchange(asleep_, asleep)) changed_.notify_all();
   if (admission == admission_) return;
   admission_ = admission;
   closed_at_ = Clock::now();
   changed_.notify_all();
 }
 
-Task<Gate::Pass> Gate::enter(Instant arrived, Duration hold) {
-  if (++waiting_ == 1 && admission_ == Admission::kHold) on_change();
-  const Finally done_waiting([this] { --waiting_; });
-  while (admission_ == Admission::kHold) co_await changed_.wait(check_hold(arrived, hold));
+Task<Gate::Pass> Gate::enter(Instant arrived, Duration hold, Demand& demand) {
+  const bool polling = demand.polling;
+  if (!polling && ++waiting_ == 1 && admission_ == Admission::kHold) on_change();
+  const Finally done_waiting([this, polling] { waiting_ -= polling ? 0 : 1; });
+  while (admission_ == Admission::kHold) {
+    if (polling && asleep_) throw WorkerAsleep();
+    co_await changed_.wait(check_hold(arrived, hold));
+  }
   if (admission_ == Admission::kRefuse) throw HttpError(503, refusal_, "worker_unavailable");
-  ++inside_;
-  co_return Pass(this, Leave{next_serial_++});
+  co_return std::make_unique<Presence>(
+      demand, [this, polling, serial = uint64_t{0}](int step) mutable { count(step, polling, serial); });
 }
 
 Instant Gate::check_hold(Instant arrived, Duration hold) const {

@@ -1,7 +1,9 @@
 #include "supervisor/instance/output_reader.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -13,20 +15,38 @@ namespace {
 
 constexpr size_t kRememberedLines = 20;
 constexpr size_t kMaxLineBytes = 16 * kKiB;
-constexpr size_t kBlockBytes = 16 * kKiB;
-constexpr size_t kLargestPipeBytes = kMiB;
+// Small, since each line of a block costs a write to the log.
+constexpr size_t kBlockBytes = 512;
+constexpr auto kLongestTurn = std::chrono::microseconds(200);
+constexpr int kShareOfTime = 10;
+// The rest that may be owed before reading stops.
+constexpr auto kLongestDebt = std::chrono::seconds(1);
 
 }  // namespace
 
 OutputReader::OutputReader(UniqueFd pipe, OnLine on_line)
-    : pipe_(std::move(pipe)), on_line_(std::move(on_line)), watch_(pipe_.get(), [this] { read_some(); }) {
+    : pipe_(std::move(pipe)),
+      on_line_(std::move(on_line)),
+      rest_([this] { watch_.want(true, false); }),
+      watch_(pipe_.get(), [this] { take_turn(); }) {
   watch_.want(true, false);
 }
 
+void OutputReader::take_turn() {
+  const Instant began = Clock::now();
+  bool more = true;
+  while (more && Clock::now() < began + kLongestTurn) more = read_some();
+  rested_at_ = std::max(rested_at_, began) + kShareOfTime * (Clock::now() - began);
+  if (rested_at_ <= after(kLongestDebt)) return;
+  watch_.want(false, false);
+  rest_.set(rested_at_ - kLongestDebt);
+}
+
 void OutputReader::finish() {
-  // Bounded, because a child of the process may still be writing.
-  size_t taken = 0;
-  while (taken <= kLargestPipeBytes && read_some()) taken += kBlockBytes;
+  // No more than is there now, because a child of the process may still be writing.
+  int left_bytes = 0;
+  ::ioctl(pipe_.get(), FIONREAD, &left_bytes);
+  while (left_bytes > 0 && read_some()) left_bytes -= kBlockBytes;
   end_line();
 }
 

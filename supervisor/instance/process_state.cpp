@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/text.h"
 
 namespace stoker {
 namespace {
@@ -23,6 +24,21 @@ std::string status_field(pid_t pid, std::string_view label) {
 }  // namespace
 
 bool stopped_by_signal(pid_t pid) { return status_field(pid, "State").starts_with('T'); }
+
+bool is_dying(pid_t pid) {
+  // Of the fields in proc_pid_stat(5), counted from the one after the name.
+  constexpr size_t kFlags = 6;
+  constexpr size_t kExitCode = 49;
+  constexpr uint64_t kExiting = 4;  // PF_EXITING
+  try {
+    const std::string stat = read_file(formatted("/proc/{}/stat", pid));
+    const std::vector<std::string_view> fields = split(trim(std::string_view(stat).substr(stat.rfind(')') + 1)), ' ');
+    return fields.size() > kExitCode && (std::stoull(std::string(fields[kFlags])) & kExiting) != 0 &&
+           fields[kExitCode] != "0";
+  } catch (const Error&) {
+    return ::kill(pid, 0) != 0 && errno == ESRCH;
+  }
+}
 
 bool being_killed(pid_t pid) {
   const std::string pending = status_field(pid, "ShdPnd");

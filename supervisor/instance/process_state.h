@@ -11,4 +11,7 @@ bool stopped_by_signal(pid_t pid);
 // True from the moment that SIGKILL is sent. A GPU process keeps its sockets open for tens of milliseconds after that.
 bool being_killed(pid_t pid);
 
+// Whether it has gone, or is exiting by a signal or with an error. That shows before its sockets close.
+bool is_dying(pid_t pid);
+
 }  // namespace stoker

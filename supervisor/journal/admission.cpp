@@ -10,6 +10,7 @@ namespace {
 
 // Pages are granted this far ahead of the journal, so that an engine with steps in flight never waits for one.
 constexpr int32_t kLookaheadTokens = 16;
+constexpr size_t kLargeBodyBytes = size_t{256} * 1024;
 
 int32_t tokens_to_cover(const Sequence& sequence) {
   return std::min(static_cast<int32_t>(sequence.journal.tokens.size()) + kLookaheadTokens, sequence.most_tokens);
@@ -42,6 +43,22 @@ void Dispatcher::dispatch() {
   run_oldest_first();
 }
 
+// An engine gets one large body at a time, so small ones pass the rest, and those are not copied while they wait.
+void Dispatcher::send_to_parse(Request& request, EngineId engine_id) {
+  Engine& engine = engines_.at(engine_id);
+  if (request.source.body.size() > kLargeBodyBytes) {
+    const Request* earlier = find(engine.large_parse);
+    if (earlier != nullptr && earlier->state == Request::State::kParsing && earlier->engine == engine_id) return;
+    engine.large_parse = request.id;
+  }
+  place(request, engine_id, Request::State::kParsing);
+  try {
+    engine.send(request.source);
+  } catch (const std::bad_alloc&) {
+    abort(request, 503, "there was no memory to pass its body to the engine");
+  }
+}
+
 void Dispatcher::run_oldest_first() {
   bool pages_left = starved_.empty();
   for (auto next = requests_.begin(); next != requests_.end();) {
@@ -52,8 +69,7 @@ void Dispatcher::run_oldest_first() {
     const Engine& engine = engines_.at(engine_id);
 
     if (!request.parsed()) {
-      place(request, engine_id, Request::State::kParsing);
-      engine.send(request.source);
+      send_to_parse(request, engine_id);
     } else if (!fits(request, *engine.ledger)) {
       abort(request, 503, "the KV cache has become too small for this request");
     } else {

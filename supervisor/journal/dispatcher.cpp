@@ -165,6 +165,8 @@ Request& Dispatcher::request_running(EngineId engine, SequenceId id) {
 void Dispatcher::record(Request& request, const Advance& advance) {
   Sequence& sequence = request.sequences[advance.sequence.choice];
   sequence.kv.advance(advance.computed, sequence.journal.tokens, request.cache_salt);
+  if (advance.token >= 0 || advance.computed > request.furthest) request.kills = 0;
+  request.furthest = std::max(request.furthest, advance.computed);
   if (advance.token < 0) return;
   sequence.journal.tokens.push_back(advance.token);
   sequence.journal.records += advance.record;

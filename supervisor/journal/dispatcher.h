@@ -50,6 +50,9 @@ class Dispatcher {
 
   // The engine raised the fault itself, so one of its requests may be the cause. True if one has now been failed.
   bool blame(const Loss& loss, const std::string& cause);
+  // The same for an engine that was killed, perhaps for the memory that a request took. As anyone may kill an engine,
+  // only the requests that have got no further since the kill before are blamed.
+  bool blame_for_kill(const Loss& loss, const std::string& cause);
   // The region may be corrupt: every sequence is computed again from its journal.
   void distrust(PageLedger& ledger);
 
@@ -84,7 +87,8 @@ class Dispatcher {
     Send send;
     bool retiring = false;
     std::set<RequestId> requests;
-    int sequences = 0;  // running or stopping
+    int sequences = 0;          // running or stopping
+    RequestId large_parse = 0;  // the latest request whose large body it was sent
   };
 
   struct Trial {
@@ -112,6 +116,7 @@ class Dispatcher {
   bool admit(Request& request, int32_t choice, EngineId engine_id);
   bool cover_taking_from_waiting(SequenceId id, const PageLedger& ledger);
   void preempt_for(SequenceId id, const PageLedger& ledger);
+  void send_to_parse(Request& request, EngineId engine_id);
   void run_oldest_first();
 
   // trial.cpp: finding the request that kills engines

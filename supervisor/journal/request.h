@@ -27,6 +27,8 @@ class Client {
   virtual void refuse(int status, std::string_view body) = 0;
   // May come after write().
   virtual void abort(int status, const std::string& message) = 0;
+  // Like abort(), for a request that has been found to kill engines.
+  virtual void convict(const std::string& message) { abort(500, message); }
 };
 
 struct Sequence {
@@ -69,6 +71,8 @@ struct Request {
   bool may_skip_prompts = false;    // see Parsed
   std::vector<Sequence> sequences;  // empty until parsed
 
+  int kills = 0;         // of engines that had it, since it last got any further
+  int32_t furthest = 0;  // the most tokens that one of its sequences has had computed
   int faults = 0;        // raised by engines that had it, since it last passed a trial
   int faults_alone = 0;  // those of them during its trial
 

@@ -1,6 +1,7 @@
 // How the Dispatcher finds a request that kills engines, without failing those that were merely present.
 
 #include <algorithm>
+#include <utility>
 
 #include "supervisor/journal/dispatcher.h"
 
@@ -24,7 +25,11 @@ bool Dispatcher::blame(const Loss& loss, const std::string& cause) {
     if (request == nullptr) continue;
     ++request->faults;
     if (loss.on_trial && ++request->faults_alone >= kFaultsAloneToFail) {
-      abort(*request, 500, "this request made the worker fail, also when it ran alone: " + cause);
+      if (request->client != nullptr) {
+        std::exchange(request->client, nullptr)
+            ->convict("this request made the worker fail, also when it ran alone: " + cause);
+      }
+      recall(*request);
       failed = true;
     } else if (request->faults == kFaultsForTrial) {
       recall(*request);
@@ -32,6 +37,15 @@ bool Dispatcher::blame(const Loss& loss, const std::string& cause) {
   }
   dispatch();
   return failed;
+}
+
+bool Dispatcher::blame_for_kill(const Loss& loss, const std::string& cause) {
+  Loss stalled{.requests = loss.requests, .on_trial = loss.on_trial};
+  std::erase_if(stalled.requests, [this](RequestId id) {
+    Request* request = find(id);
+    return request == nullptr || ++request->kills == 1;
+  });
+  return blame(stalled, cause);
 }
 
 void Dispatcher::arrange_trial() {

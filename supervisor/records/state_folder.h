@@ -21,6 +21,7 @@ class StateFolder {
   fs::path parked() const { return root_ / "parked"; }
   fs::path control_socket() const { return root_ / "control.sock"; }
   fs::path events() const { return root_ / "events.jsonl"; }
+  fs::path access_log() const { return root_ / "access.jsonl"; }
   fs::path log(const std::string& worker) const { return root_ / "logs" / (worker + ".log"); }
   fs::path tuning(const std::string& worker) const { return root_ / "tuning" / (worker + ".toml"); }
 

@@ -2,7 +2,6 @@
 
 #include "supervisor/service/controller.h"
 
-#include "base/finally.h"
 #include "base/json.h"
 #include "supervisor/service/ops/ops.h"
 
@@ -25,7 +24,7 @@ const ServiceState& Controller::observe() {
   service_.current->routes().observe(seen);
   seen.outgoing = static_cast<int>(service_.outgoing.size());
   seen.waiting = service_.gate.waiting();
-  seen.inside = service_.gate.inside();
+  seen.inside = service_.gate.inside() - service_.gate.polls_inside();
   seen.last_request = service_.gate.last_left();
   seen.recoveries = static_cast<int>(std::ranges::count_if(service_.recoveries, &Job::running));
   seen.upkeep = service_.upkeep.running();
@@ -126,12 +125,11 @@ void Controller::begin_clearing(Phase phase) {
   clearing_ = service_.watch(clear(service_));
 }
 
-Task<Json> Controller::admit(Instant arrived, std::function<Task<Json>(Router&)> serve) {
-  const Gate::Pass pass = co_await service_.gate.enter(arrived, config().hold_timeout);
+Task<Json> Controller::admit(Instant arrived, Demand& demand, std::function<Task<Json>(Router&)> serve) {
+  const Gate::Pass pass = co_await service_.gate.enter(arrived, config().hold_timeout, demand);
   const std::shared_ptr<Version> version = service_.current;
-  ++version->requests;
-  const Finally done([this, &version] {
-    if (--version->requests == 0) service_.changed.notify_all();
+  const Presence counted(demand, [this, &version](int step) {
+    if ((version->requests += step) == 0) service_.changed.notify_all();
   });
   co_return co_await serve(version->router());
 }

@@ -32,7 +32,7 @@ class Controller {
   Task<Json> create_snapshot();
 
   // Runs `serve` with the current version's router once the gate lets it. Throws an HttpError if it does not.
-  Task<Json> admit(Instant arrived, std::function<Task<Json>(Router&)> serve);
+  Task<Json> admit(Instant arrived, Demand& demand, std::function<Task<Json>(Router&)> serve);
 
  protected:
   // Brings the state up to date, and gives it.

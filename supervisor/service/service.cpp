@@ -16,7 +16,7 @@ Service::Service(WorkerConfig initial, Surroundings supervisor)
 void Service::update() {
   state.seen.in_place.clear();
   for (const auto& instance : current->instances.all()) state.seen.in_place[instance->role] += instance->in_place();
-  gate.set(admission(state), refusal());
+  gate.set(admission(state), refusal(), in_parking(shown_state(state)));
   changed.notify_all();
 }
 

@@ -66,15 +66,9 @@ Task<> Worker::resume(Exchange& exchange, Json journal) {
   const std::function<Task<Json>(Router&)> serve = [&](Router& router) {
     return router.serve(exchange, arrived, journal);
   };
-  try {
-    do {
-      journal = co_await admit(arrived, serve);
-    } while (!journal.is_null());
-  } catch (const HttpError& error) {
-    if (!exchange.begun() || (config().command && !journal.contains("request"))) throw;
-    exchange.write(formatted("data: {}\n\n", error_body(error.status(), error.what(), error.code())));
-    exchange.end();
-  }
+  do {
+    journal = co_await admit(arrived, exchange.demand, serve);
+  } while (!journal.is_null());
 }
 
 bool Worker::uses(const Place& place) const {

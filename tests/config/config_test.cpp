@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/env_file.h"
 
 namespace stoker {
 namespace {
@@ -42,7 +43,7 @@ TEST(Config, EveryKeyOfTheFirstVersionIsRead) {
   const fs::path folder = fs::path(STOKER_FIXTURES);
   const Config config = load_config(folder / "version-1.toml");
   EXPECT_EQ(config.listen, (ListenAddress{"::1", 9000}));
-  EXPECT_EQ(config.api_key, "sk-fixture");
+  EXPECT_EQ(config.api_keys, std::vector<std::string>{"sk-fixture"});
   EXPECT_TRUE(config.json_logs);
   EXPECT_EQ(config.drain_timeout, 45s);
   EXPECT_EQ(config.limits, (Limits{2'000'000, 8 * kKiB, 32, 100, 50, 1500ms, 2min, 90min}));
@@ -76,14 +77,13 @@ TEST(Config, EveryKeyOfTheFirstVersionIsRead) {
       .stop_signal = SIGINT,
       .stop_timeout = 4s,
       .path_prefix = "/embed",
-      .models = {"org/embedder"},
       .public_paths = {"/v1"},
       .retry_safe = true,
       .before_snapshot = {HttpRequest{"POST", "/drop"}},
       .after_restore = {Argv{"sh", "-c", "true"}},
       .depends_on_files = {folder.parent_path() / "weights.bin", "/opt/x"},
       .devices = {0, 1}};
-  EXPECT_EQ(config.workers[1], (WorkerConfig{"embed", {}, embed}));
+  EXPECT_EQ(config.workers[1], (WorkerConfig{.name = "embed", .command = embed, .models = {"org/embedder"}}));
 }
 
 TEST(Config, TheKeysOfParkingAndOfTheEnginesOptionsAreRead) {
@@ -106,8 +106,53 @@ tuning = "../t.toml")");
             (WorkerConfig{.name = "a", .engine = engine, .user = "1000", .park_after = 5min, .pinned = true}));
 }
 
+TEST(Config, TheKeysOfTheFrontDoorAreRead) {
+  const Config config = parse(R"(api_key = ["one", "two"]
+allowed_origins = ["HTTPS://Example.com:443/", "http://localhost:3000"]
+trusted_proxies = ["10.128.0.0/9", "::1"]
+[limits]
+max_body = "1GiB"
+[workers.a]
+model = "m"
+models = "gpt-4o"
+request_timeout = "5m")");
+  EXPECT_EQ(config.api_keys, (std::vector<std::string>{"one", "two"}));
+  EXPECT_EQ(config.allowed_origins, (std::vector<std::string>{"https://example.com", "http://localhost:3000"}));
+  EXPECT_EQ(config.limits.max_buffered_bytes, 8 * kGiB);
+  EXPECT_EQ(config.workers.at(0),
+            (WorkerConfig{.name = "a", .engine = {"m"}, .models = {"gpt-4o"}, .request_timeout = 5min}));
+  const Network& inner = config.trusted_proxies.at(0);
+  EXPECT_TRUE(inner.holds("10.200.0.1") && inner.holds("::ffff:10.128.0.0") &&
+              config.trusted_proxies.at(1).holds("::1"));
+  EXPECT_FALSE(inner.holds("10.127.255.255") || inner.holds("::1") || inner.holds(""));
+}
+
+TEST(Config, AnEnvFileIsReadAsPeopleSaveIt) {
+  const std::map<std::string, std::string> wanted{
+      {"A", "1"}, {"B", "two words"}, {"C", "a#b"}, {"D", "$x \\n"}, {"E", "a\n\"b\"\nc"}, {"F", ""}, {"export", "="}};
+  const std::vector<std::string> lines{"# note",  "A=0",        "export A = 1",      "",          "B=two words  # why",
+                                       "C=a#b",   "D='$x \\n'", "E=\"a\\n\\\"b\\\"", "c\" # why", "F= # none",
+                                       "export=="};
+  for (const char* line_end : {"\n", "\r\n", "\r"}) {
+    EXPECT_EQ(parse_env_file(join(lines, line_end)), wanted);
+    EXPECT_EQ(parse_env_file("\xef\xbb\xbf" + join(lines, line_end) + line_end), wanted);
+  }
+  for (const char* wrong : {"A=1\nhunter2\n", "A=1\nB='hunter2\n", "A=1\nB='a' hunter2"}) {
+    try {
+      parse_env_file(wrong);
+      ADD_FAILURE() << wrong;
+    } catch (const Error& error) {
+      const std::string_view message = error.what();
+      EXPECT_TRUE(message.starts_with("line 2 ") && message.find("hunter2") == std::string_view::npos) << message;
+    }
+  }
+}
+
 TEST(Config, AnErrorNamesFileLineAndKey) {
   const std::vector<std::array<std::string_view, 3>> cases{
+      {"api_key = []\n", kEngine, "s.toml:1: api_key: must hold a key"},
+      {"allowed_origins = \"example.com\"\n", kEngine, "s.toml:1: allowed_origins: \"example.com\" is not an origin"},
+      {"trusted_proxies = \"10.0.0.0/33\"\n", kEngine, "s.toml:1: trusted_proxies: \"10.0.0.0/33\" is not an address"},
       {kEngine, "replcas = 2", R"(s.toml:3: workers.a.replcas: unknown key; did you mean "replicas"?)"},
       {kEngine, "kv_cache_bytes = 2", R"(s.toml:3: workers.a.kv_cache_bytes: unknown key; did you mean "kv_cache"?)"},
       {kEngine, "replicas = 0", "s.toml:3: workers.a.replicas: must be from 1 to 256, not 0"},

@@ -6,7 +6,7 @@ import pytest
 from support.driver import FakeHost
 from support.faults import Fuses
 from support.models import seeded_model
-from support.server import write_config
+from support.server import wait_for, write_config
 from support.stand_in import PYTHON_PATH
 
 
@@ -50,6 +50,35 @@ def program(start, little, tmp_path):
         return start("run", "-c", config, **(options or {}))
 
     return program
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    """Gives the keys of a worker that runs mirror_server.py under that name."""
+
+    def mirror(name="app", **keys):
+        command = [sys.executable, "-S", Path(__file__).with_name("mirror_server.py"), name]
+        return {"command": command, "cwd": tmp_path, "device": "cpu", "recovery": ["cold"]} | keys
+
+    return mirror
+
+
+@pytest.fixture
+def tiny_engine():
+    """The keys of a built-in worker that starts quickly."""
+    return {"model": seeded_model(), "device": "cpu", "threads": 1, "recovery": ["cold"]}
+
+
+@pytest.fixture
+def serving(start, tmp_path):
+    """Starts a supervisor with these workers and settings, and waits until it is ready."""
+
+    def serving(workers, options=None, **settings):
+        server = start("run", "-c", write_config(tmp_path / "stoker.toml", workers, **settings), **(options or {}))
+        wait_for(lambda: server.http.get("/health").status_code == 200, "the workers")
+        return server
+
+    return serving
 
 
 @pytest.fixture

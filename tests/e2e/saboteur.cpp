@@ -96,7 +96,7 @@ extern "C" [[gnu::visibility("default")]] ssize_t recvmsg(int socket, msghdr* me
   const ssize_t got = ::syscall(SYS_recvmsg, socket, message, flags);
   if (poison != nullptr && got > 0 &&
       ::memmem(message->msg_iov->iov_base, got, poison, std::strlen(poison)) != nullptr) {
-    std::abort();
+    static_cast<void>(std::raise(static_cast<int>(std::strtol(std::getenv("SABOTEUR_SIGNAL"), nullptr, 10))));
   }
   if (got > 0) burn_fuse();
   return got;

@@ -67,7 +67,7 @@ def test_a_crash_loop_backs_off_and_then_fails(engine):
     waiting = Stream(server, prompt="A")
     wait_for(lambda: server.worker()["requests"]["waiting"] == 1, "the request")
     os.kill(pid, signal.SIGKILL)
-    assert waiting.join().error["status"] == 503 and "SIGKILL" in waiting.error["message"]
+    assert waiting.join().error["status"] == 503 and "SIGKILL" in server.cause_of(waiting.error["message"])
     worker = server.worker()
     assert worker["state"] == "failed" and "SIGKILL" in worker["failure"]
     assert server.http.get("/health").status_code == 503
@@ -100,7 +100,7 @@ def test_a_stream_that_is_held_too_long_ends_with_an_error(engine, fuses):
     stream.wait_for_tokens(1)
     with fuses.at_every_message("stoker-worker"):
         os.kill(pid, signal.SIGKILL)
-        assert "no instance came up within 200 ms" in stream.join().error["message"]
+        assert "no instance came up within 200 ms" in server.cause_of(stream.join().error["message"])
     assert not stream.done and server.worker()["kv"]["in_use"] == 0
 
 
@@ -115,6 +115,8 @@ def test_only_the_request_that_kills_workers_is_failed(engine):
     assert culprit.error["status"] == 500 and "alone" in culprit.error["message"]
     assert [stream.finish().token_ids for stream in bystanders] == [expected.token_ids] * 3
     assert len(server.events("death")) == 4  # two with company, two alone
+    assert Stream(server, prompt="A", user="poison").join().error["code"] == "request_kills_worker"
+    assert len(server.events("death")) == 4
 
 
 def test_a_dead_spare_is_replaced(engine, device):

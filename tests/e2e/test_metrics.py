@@ -71,3 +71,16 @@ def test_a_lone_program_keeps_its_own_metrics(program):
     scrape = Scrape(server, "/stoker/metrics")
     assert scrape.one("stoker_instances", role="active", state="ready") == 1
     assert not [each for each in scrape.samples if each.name.startswith("vllm:")]
+
+
+def test_a_programs_requests_and_the_store_are_measured(program):
+    server = program(public_paths=["/v1"])
+    assert [server.http.get(path).status_code for path in ["/v1/a", "/v1/b", "/other"]] == [200, 200, 404]
+    scrape = Scrape(server, "/stoker/metrics")
+    assert [scrape.one("stoker_http_requests_total", worker="app", status=each) for each in ["200", "404"]] == [2, 1]
+    first_bytes, wholes = (
+        scrape.one(f"stoker_http_{kind}_seconds_sum", worker="app") for kind in ["first_byte", "request"]
+    )
+    assert 0 < first_bytes <= wholes
+    assert scrape.one("stoker_http_request_seconds_count", worker="app") == 3
+    assert scrape.one("stoker_store_bytes") == sum(each["bytes"] for each in server.snapshots()) > 0

@@ -242,7 +242,7 @@ def test_a_wake_waits_for_memory_that_another_program_holds(on_fake_gpus, fake_h
     try:
         wait_for(lambda: fake_host.used_mib() == 500, "the other program")
         refusal = server.http.get("/")
-        assert refusal.status_code == 503 and "other programs hold the rest" in refusal.text
+        assert refusal.status_code == 503 and "other programs hold the rest" in server.cause_of(refusal.text)
         assert "needs 400.0 MiB" in server.cli("wake", "app", expect=1).stderr
         wait_for(lambda: server.worker()["state"] == "parked", "the wake to be given up")
     finally:

@@ -252,7 +252,7 @@ def test_a_stream_that_outlasts_the_drain_goes_on_if_the_model_is_the_same(engin
             os.kill(pid, signal.SIGCONT)
         reloading.result()
     if "model" in change:
-        assert "model was changed" in stream.join().error["message"]
+        assert "model was changed" in server.cause_of(stream.join().error["message"])
         assert stream.token_ids == expected.token_ids[: len(stream.token_ids)]
     else:
         assert stream.finish().choices() == expected.choices()

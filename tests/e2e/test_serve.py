@@ -129,7 +129,7 @@ def test_stop_drains_and_start_comes_back(engine):
     assert server.descriptors() < descriptors
     assert server.http.get("/health").status_code == 503
     refused = server.http.post("/v1/completions", json={"prompt": "A"})
-    assert (refused.status_code, refused.json()["error"]["message"]) == (503, "the worker chat is stopped")
+    assert refused.status_code == 503 and refused.json()["error"]["message"].startswith("the worker chat is stopped")
 
     assert server.ask("start", "chat")["last_recovery"]["route"] == "snapshot"
     assert server.text() == answer

@@ -19,7 +19,7 @@ void serve(std::string_view bytes) {
   ::shutdown(sockets.first.get(), SHUT_WR);
   // Nothing reads the responses, so the connection breaks at once if they fill the socket.
   Connection client{Stream(std::move(sockets.second), Duration::zero())};
-  const ServerContext service{{.max_body_bytes = 64, .max_header_bytes = 256}, echo};
+  ServerContext service{{.max_body_bytes = 64, .max_header_bytes = 256}, echo};
   loop.run(serve_connection(client, service));
 }
 

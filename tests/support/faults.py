@@ -13,9 +13,9 @@ FAULTY_GPU = SABOTEUR
 ILLEGAL_ADDRESS = signal.SIGUSR1
 
 
-def poisoned_by(text):
-    """A worker crashes on receiving a request that holds the text."""
-    return SABOTEUR | {"SABOTEUR_POISON": text}
+def poisoned_by(text, number=signal.SIGABRT):
+    """A worker dies of that signal on receiving a request that holds the text."""
+    return SABOTEUR | {"SABOTEUR_POISON": text, "SABOTEUR_SIGNAL": str(int(number))}
 
 
 class Fuses:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -97,6 +98,11 @@ class Server:
     def events(self, kind):
         events = map(json.loads, self.cli("events", "--json").stdout.splitlines())
         return [event for event in events if event["event"] == kind]
+
+    def cause_of(self, message):
+        """What the event says whose id is in the message that a client got."""
+        wanted = re.search(r"\(id (\w+)\)", message)[1]
+        return next(event["message"] for event in self.events("request_failed") if event["id"] == wanted)
 
     def snapshots(self):
         return self.ask("snapshot", "list")["snapshots"]

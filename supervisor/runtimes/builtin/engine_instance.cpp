@@ -135,8 +135,11 @@ void EngineInstance::on_noticed(Death& death) {
 
 void EngineInstance::on_exited(Death& death) {
   if (!loss_) hand_over(death, touched_bad_memory(*death.status));
-  if (!death.planned && !death.fault && crashed(*death.status) &&
-      program_.router_.dispatcher.blame(*loss_, describe_death())) {
+  if (death.planned || death.fault) return;
+  Dispatcher& dispatcher = program_.router_.dispatcher;
+  const bool killed = death.status->signal == SIGKILL && death.cause.empty();
+  if (killed ? dispatcher.blame_for_kill(*loss_, describe_death())
+             : crashed(*death.status) && dispatcher.blame(*loss_, describe_death())) {
     ++program_.router_.convictions;
   }
 }

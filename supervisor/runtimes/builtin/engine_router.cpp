@@ -24,7 +24,7 @@ class EngineRouter::HttpClient : public Client {
   void count_token() override {
     const Instant now = Clock::now();
     (has_token_ ? latencies_.token_gap : latencies_.first_token).add(now - std::exchange(last_token_, now));
-    has_token_ = true;
+    if (!std::exchange(has_token_, true)) exchange_.release_body();  // the journal has dropped it
   }
 
   void write(std::string_view bytes, bool streamed, bool last) override {
@@ -40,18 +40,16 @@ class EngineRouter::HttpClient : public Client {
   }
 
   void refuse(int status, std::string_view body) override {
+    if (status >= 500) return abort(status, std::string(body));
     exchange_.respond(status, kJson, body);
     ended.notify_all();
   }
 
   void abort(int status, const std::string& message) override {
-    const std::string body = error_body(status, message, status == 503 ? "worker_unavailable" : "worker_fault");
-    if (exchange_.begun()) {
-      write(formatted("data: {}\n\n", body), true, true);
-    } else {
-      refuse(status, body);
-    }
+    end_with({status, message, status == 503 ? "worker_unavailable" : "worker_fault"});
   }
+
+  void convict(const std::string& message) override { end_with({500, message, kKillsWorker}); }
 
   Json serialize() const { return {{"body", body_}, {"has_token", has_token_}}; }
 
@@ -62,8 +60,15 @@ class EngineRouter::HttpClient : public Client {
 
   Condition ended;
   bool released = false;
+  std::optional<HttpError> failure;
 
  private:
+  void end_with(const HttpError& error) {
+    exchange_.save_handler = nullptr;  // the dispatcher has forgotten the request
+    failure = error;
+    ended.notify_all();
+  }
+
   Exchange& exchange_;
   Latencies& latencies_;
   Instant last_token_;
@@ -75,10 +80,16 @@ Task<Json> EngineRouter::serve(Exchange& exchange, Instant arrived, Json journal
   HttpClient client(exchange, latencies_, arrived);
   const Finally leave([this, entry = clients_.insert(&client).first] { clients_.erase(entry); });
   const std::string model = model_key();
+  const Digest fingerprint = exchange.fingerprint();
   RequestId id = 0;
+  const Finally free_its_slot([this, &id, &exchange] {
+    exchange.save_handler = nullptr;
+    dispatcher.cancel(id);
+  });
   if (journal.contains("request")) {
     id = take_over(journal, client);
   } else {
+    refuse_if_convicted(suspects_, fingerprint);
     Parse source;
     source.path = exchange.path();
     source.body = co_await exchange.read_body();
@@ -93,12 +104,11 @@ Task<Json> EngineRouter::serve(Exchange& exchange, Instant arrived, Json journal
                 {"client", client.serialize()},
                 {"request", dispatcher.request(id)}};
   };
-  const Finally free_its_slot([this, id, &exchange] {
-    exchange.save_handler = nullptr;
-    dispatcher.cancel(id);
-  });
-  while (!exchange.ended() && !client.released)
+  while (!exchange.ended() && !client.released && !client.failure)
     co_await client.ended.wait(context_.gate.check_hold(arrived, context_.config.hold_timeout));
+  if (client.failure && client.failure->code() == std::string_view(kKillsWorker))
+    suspects_.convict(fingerprint, Clock::now());
+  if (client.failure) throw HttpError(*client.failure);
   co_return exchange.ended() ? Json() : exchange.save_handler();
 }
 

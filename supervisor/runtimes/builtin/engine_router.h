@@ -4,6 +4,7 @@
 
 #include "supervisor/instance/context.h"
 #include "supervisor/instance/router.h"
+#include "supervisor/instance/suspects.h"
 #include "supervisor/journal/dispatcher.h"
 #include "supervisor/runtimes/builtin/latency.h"
 
@@ -33,6 +34,7 @@ class EngineRouter : public Router {
 
   WorkerContext& context_;
   Latencies latencies_;
+  Suspects suspects_;
   std::set<HttpClient*> clients_;
 };
 

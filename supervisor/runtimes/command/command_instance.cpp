@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/finally.h"
 #include "base/hash.h"
 #include "base/host_memory.h"
 #include "base/json.h"
@@ -14,6 +13,7 @@
 #include "supervisor/http/socket.h"
 #include "supervisor/instance/process_state.h"
 #include "supervisor/process/run_program.h"
+#include "supervisor/runtimes/command/hang_watch.h"
 
 namespace stoker {
 namespace {
@@ -102,6 +102,7 @@ void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool /*restored*/) { begi
 
 void CommandInstance::begin_probing() {
   if (!command().liveness.empty()) liveness_ = Job(probe_liveness());
+  if (!command().progress_metrics.empty()) watchdog_ = Job(watch_for_hang());
 }
 
 void CommandInstance::on_line(const std::string& line) {
@@ -222,21 +223,23 @@ Task<std::string> CommandInstance::why_no_checkpoint() {
   co_return co_await find_checkpoint_hazard(pids());
 }
 
-Task<Forwarded> CommandInstance::forward(Exchange& exchange, std::string target) {
+Task<Forwarded> CommandInstance::forward(Exchange& exchange, Forwarding forwarding) {
   if (being_killed(pid())) {
     die("");  // the request would sit unread in its socket, and could then not be told from one that it acted on
     Forwarded untouched{Forwarded::Outcome::kUndelivered, "it was killed"};
     co_return untouched;
   }
-  ++requests_;
-  const Finally done([this] {
-    if (--requests_ == 0) changed_.notify_all();
+  ++deliveries_;
+  const Presence counted(exchange.demand, [this](int step) {
+    if ((requests_ += step) == 0) changed_.notify_all();
   });
-  co_return co_await upstream_->forward(exchange, std::move(target));
+  forwarding.program_died = [this] { return !alive() || is_dying(pid()); };
+  co_return co_await upstream_->forward(exchange, std::move(forwarding));
 }
 
 Task<> CommandInstance::withdraw(Instant deadline) {
   co_await changed_.until([this] { return requests_ == 0 || !alive(); }, deadline);
+  if (requests_ == 0) upstream_->close_connections();  // those of idle WebSockets
 }
 
 Task<> CommandInstance::end_gracefully() {
@@ -261,6 +264,14 @@ Task<> CommandInstance::probe_liveness() {
       die(formatted("it failed {} liveness probes in a row: {}", failures, error.what()));
     }
   }
+}
+
+Task<> CommandInstance::watch_for_hang() {
+  const auto has_work = [this] { return state() == State::kReady && requests_ > 0; };
+  Task<> watching = until_hung(port_, context().config, has_work);
+  co_await watching;
+  die(formatted("it hung: with requests waiting, its metrics stood still and a probe got no answer in {}",
+                format_duration(context().config.stall_timeout)));
 }
 
 Json CommandInstance::serialize(const KeepFd& keep) const {

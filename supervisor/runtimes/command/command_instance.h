@@ -23,8 +23,9 @@ class CommandInstance : public ProcessInstance {
   Json serialize(const KeepFd& keep) const override;
   void inherit(const Json& saved, const TakeFd& take) override;
 
-  Task<Forwarded> forward(Exchange& exchange, std::string target);
-  size_t requests() const { return requests_; }
+  Task<Forwarded> forward(Exchange& exchange, Forwarding forwarding);
+  size_t requests() const { return requests_; }  // idle WebSockets do not count
+  uint64_t deliveries() const { return deliveries_; }
 
  private:
   Task<> before_start() override;
@@ -49,6 +50,7 @@ class CommandInstance : public ProcessInstance {
   Task<> run_hooks(const std::vector<Hook>& hooks, std::string key);
   void begin_probing();
   Task<> probe_liveness();
+  Task<> watch_for_hang();
   Task<int64_t> unclaimed_gpu_bytes();
   std::optional<uint64_t> bytes_of_others() const;
   Task<uint64_t> measure_gpu_bytes();
@@ -62,7 +64,9 @@ class CommandInstance : public ProcessInstance {
   int64_t unclaimed_at_start_ = 0;
   std::optional<uint64_t> others_at_start_;
   size_t requests_ = 0;
+  uint64_t deliveries_ = 0;
   Job liveness_;
+  Job watchdog_;
 };
 
 }  // namespace stoker

@@ -32,6 +32,16 @@ class HttpServerTest : public testing::Test {
         co_await exchange.drained();
         co_await sleep_for({});
       }
+    } else if (exchange.path() == "/later") {
+      const std::shared_ptr<Exchange> alive(&exchange, [](Exchange*) {});
+      held = alive;
+      co_await exchange.peek_body();
+      co_await release.wait();
+      exchange.respond(201, "text/plain", "late;");
+    } else if (exchange.path() == "/broken") {
+      fail("cannot open /secret/path");
+    } else if (exchange.path() == "/greedy") {
+      throw std::bad_alloc();
     } else if (exchange.path() == "/bad") {
       fail_input("no \"such\" thing");
     } else if (exchange.path() == "/inject") {
@@ -43,9 +53,15 @@ class HttpServerTest : public testing::Test {
 
   RawPeer connect() const { return RawPeer(server.port()); }
   std::string ask(std::string_view request) const { return connect().send(request).read(); }
+  RawPeer upload(uint64_t bytes, uint64_t sent_bytes, std::string_view path = "/later") const {
+    RawPeer client = connect();
+    client.send(formatted("POST {} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", path, bytes))
+        .send(std::string(sent_bytes, 'x'));
+    return client;
+  }
   RawPeer hold(std::string_view path = "/held") {
     RawPeer client = connect();
-    client.send(formatted("GET {} HTTP/1.1\r\n\r\n", path)).read_head();
+    client.send(formatted("GET {} HTTP/1.1\r\nHost: h\r\n\r\n", path)).read_head();
     return client;
   }
 
@@ -57,9 +73,10 @@ class HttpServerTest : public testing::Test {
 
 TEST_F(HttpServerTest, AnswersPipelinedRequestsInOrderHoweverTheyAreCut) {
   const std::string requests =
-      "POST /echo HTTP/1.1\r\nEmpty:\r\nContent-Length: 3\r\n\r\nabc"
-      "POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;x=y\r\nde\r\n1\r\nf\r\n0\r\nTrailer: 1\r\n\r\n"
-      "\r\nGET http://host:1/last?q=1 HTTP/1.1\r\nConnection: close\r\n\r\n";
+      "POST /echo HTTP/1.1\r\nHost: h\r\nEmpty:\r\nContent-Length: 3\r\n\r\nabc"
+      "POST /echo HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n2;x=y\r\nde\r\n1\r\nf\r\n0\r\nTrailer: "
+      "1\r\n\r\n"
+      "\r\nGET http://host:1/last?q=1 HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n";
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const size_t longest : {1, 2, 7, 40, 1000}) {
     RawPeer client = connect();
@@ -76,8 +93,8 @@ TEST_F(HttpServerTest, AnswersPipelinedRequestsInOrderHoweverTheyAreCut) {
 }
 
 TEST_F(HttpServerTest, HeadGivesTheLengthWithoutTheBody) {
-  EXPECT_TRUE(
-      ask("HEAD /a HTTP/1.1\r\nConnection: close\r\n\r\n").ends_with("Content-Length: 8\r\nConnection: close\r\n\r\n"));
+  EXPECT_TRUE(ask("HEAD /a HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n")
+                  .ends_with("Content-Length: 8\r\nConnection: close\r\n\r\n"));
 }
 
 TEST_F(HttpServerTest, Http10KeepsAliveOnlyIfAskedAndIsNeverChunked) {
@@ -96,17 +113,18 @@ TEST_F(HttpServerTest, Http10KeepsAliveOnlyIfAskedAndIsNeverChunked) {
 TEST_F(HttpServerTest, AsksForTheBodyOnlyIfItFits) {
   server.set_limits({.max_body_bytes = 4});
   RawPeer client = connect();
-  client.send("POST /echo HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n");
+  client.send("POST /echo HTTP/1.1\r\nHost: h\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n");
   EXPECT_EQ(client.read_head(), "HTTP/1.1 100 Continue\r\n\r\n");
   EXPECT_TRUE(client.send("abcd").read(">").ends_with("<abcd>"));
-  client.send("POST /echo HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n");
+  client.send("POST /echo HTTP/1.1\r\nHost: h\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n");
   EXPECT_TRUE(client.read().starts_with("HTTP/1.1 413 "));
 }
 
 TEST_F(HttpServerTest, AClientThatSendsAllBeforeItReadsStillSeesTheRefusal) {
   server.set_limits({.max_body_bytes = kKiB});
   RawPeer client = connect();
-  client.send(formatted("POST /echo HTTP/1.1\r\nContent-Length: {}\r\n\r\n{}", 20 * kMiB, std::string(20 * kMiB, 'x')));
+  client.send(formatted("POST /echo HTTP/1.1\r\nHost: h\r\nContent-Length: {}\r\n\r\n{}", 20 * kMiB,
+                        std::string(20 * kMiB, 'x')));
   run(client.stream().drained(0));
   EXPECT_FALSE(client.stream().broken());
   EXPECT_TRUE(has(client.read(), "limits.max_body"));
@@ -117,23 +135,29 @@ TEST_F(HttpServerTest, RefusesInOpenAisShape) {
   const std::vector<std::pair<std::string, int>> cases{
       {"\x16\x03\x01 not http", 400},
       {"GET /bad HTTP/1.0\r\n\r\n", 400},
-      {"POST /echo HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400},
-      {"POST /echo HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", 400},
-      {"POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400},
+      {"GET /a HTTP/1.1\r\n\r\n", 400},
+      {"GET /a HTTP/1.1\r\nHost: a\r\nHost: b\r\n\r\n", 400},
+      {std::string(1000, '\n'), 431},
+      {"GET /broken HTTP/1.0\r\n\r\n", 500},
+      {"GET /greedy HTTP/1.0\r\n\r\n", 503},
+      {"POST /echo HTTP/1.1\r\nHost: h\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400},
+      {"POST /echo HTTP/1.1\r\nHost: h\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", 400},
+      {"POST /echo HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400},
       {"GET / HTTP/1.1\r\nHost: slo", 408},
-      {"POST /echo HTTP/1.1\r\nContent-Length: 2\r\n\r\na", 408},
-      {"POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nabcde\r\n", 413},
-      {"GET / HTTP/1.1\r\nLong: " + std::string(300, 'x'), 431},
+      {"POST /echo HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\na", 408},
+      {"POST /echo HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nabcde\r\n", 413},
+      {"GET / HTTP/1.1\r\nHost: h\r\nLong: " + std::string(300, 'x'), 431},
       {"GET /" + std::string(300, 'x'), 431},
       {"GET /silent HTTP/1.0\r\n\r\n", 500},
       {"GET /inject HTTP/1.0\r\n\r\n", 500},
-      {"POST /echo HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 501},
+      {"POST /echo HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 501},
       {"GET / HTTP/2.0\r\n\r\n", 505}};
   for (const auto& [request, status] : cases) {
     const std::string response = ask(request);
     EXPECT_TRUE(response.starts_with(formatted("HTTP/1.1 {} ", status))) << request << response;
     const Json error = parse_json(response.substr(response.find("\r\n\r\n")), request).at("error");
     EXPECT_NE(error.at("message"), "");
+    EXPECT_FALSE(has(response, "secret"));
     EXPECT_EQ(error.at("type"), status < 500 ? "invalid_request_error" : "server_error");
   }
 }
@@ -146,7 +170,7 @@ TEST_F(HttpServerTest, StreamsFromOutsideTheHandlerAndGoesOnAfterwards) {
   held.lock()->end();
   release.notify_all();
   EXPECT_EQ(client.read_head(), "0\r\n\r\n");
-  EXPECT_TRUE(client.send("GET /next HTTP/1.1\r\n\r\n").read("/next;").starts_with("HTTP/1.1 200 OK"));
+  EXPECT_TRUE(client.send("GET /next HTTP/1.1\r\nHost: h\r\n\r\n").read("/next;").starts_with("HTTP/1.1 200 OK"));
 }
 
 TEST_F(HttpServerTest, AStreamThatWasNotEndedDoesNotLookWhole) {
@@ -175,7 +199,7 @@ TEST_F(HttpServerTest, DropsAClientThatHasStoppedReading) {
 
 TEST_F(HttpServerTest, ClosesAnIdleConnectionSilently) {
   server.set_limits({.idle_timeout = 10ms});
-  EXPECT_TRUE(ask("GET /a HTTP/1.1\r\n\r\n").ends_with("GET /a;"));
+  EXPECT_TRUE(ask("GET /a HTTP/1.1\r\nHost: h\r\n\r\n").ends_with("GET /a;"));
 }
 
 TEST_F(HttpServerTest, TurnsAwayConnectionsOverTheLimit) {
@@ -184,9 +208,114 @@ TEST_F(HttpServerTest, TurnsAwayConnectionsOverTheLimit) {
   const std::string refusal = ask("GET /a HTTP/1.0\r\n\r\n");
   EXPECT_TRUE(refusal.starts_with("HTTP/1.1 503 Service Unavailable"));
   EXPECT_TRUE(has(refusal, "Retry-After"));
+  EXPECT_TRUE(ask("GET /health/live HTTP/1.1\r\nHost: h\r\n\r\n").ends_with("close\r\n\r\nGET /health/live;"));
   first.close();
   run_until([this] { return server.connection_count() == 0; });
   EXPECT_TRUE(ask("GET /a HTTP/1.0\r\n\r\n").ends_with("GET /a;"));
+}
+
+TEST_F(HttpServerTest, AtTheLimitANewcomerReplacesAConnectionThatSendsNoRequest) {
+  server.set_limits({.max_connections = 2});
+  const RawPeer busy = hold();
+  RawPeer slow = connect();
+  slow.send("GET /a HT");
+  run_until([this] { return server.connection_count() == 2; });
+  run_until([this] {
+    run(sleep_for(50ms));
+    return ask("GET /a HTTP/1.0\r\n\r\n").ends_with("GET /a;");
+  });
+  EXPECT_EQ(slow.read(), "");
+  EXPECT_FALSE(held.expired());
+}
+
+TEST_F(HttpServerTest, RefusesAFloodOfEmptyHeaders) {
+  std::string request = "GET /a HTTP/1.0\r\n";
+  for (int i = 0; i < 300; ++i) request += "a:\r\n";
+  EXPECT_TRUE(ask(request + "\r\n").starts_with("HTTP/1.1 431 "));
+}
+
+TEST_F(HttpServerTest, AnswersAClientThatHasClosedItsHalfAndNoticesOneThatHasGone) {
+  RawPeer waiting = connect();
+  waiting.send("GET /later HTTP/1.1\r\nHost: h\r\n\r\n").stream().end_output();
+  EXPECT_EQ(waiting.read(" "), "HTTP/1.1 ");
+  release.notify_all();
+  const std::string rest = waiting.read();
+  EXPECT_TRUE(rest.starts_with("201 Created\r\n") && rest.ends_with("\r\n\r\nlate;")) << rest;
+
+  RawPeer streamed = hold();
+  streamed.stream().end_output();
+  EXPECT_EQ(streamed.read("0"), "0");
+  held.lock()->write("token");
+  held.lock()->end();
+  release.notify_all();
+  EXPECT_EQ(streamed.read(), "5\r\ntoken\r\n0\r\n\r\n");
+
+  RawPeer leaving = upload(0, 0);
+  run_until([this] { return !held.expired(); });
+  leaving.close();
+  EXPECT_NO_THROW(run_until([this] { return held.expired(); }));
+}
+
+TEST_F(HttpServerTest, LargeBodiesWaitForTheBudgetAndSmallerOnesPassThem) {
+  server.set_limits({.max_buffered_bytes = 4 * kMiB});
+  std::vector<RawPeer> large;
+  large.reserve(8);
+  for (int i = 0; i < 8; ++i) large.push_back(upload(kMiB, kMiB));
+  run_until([this] { return server.bodies().waiting() == 5; });
+  EXPECT_EQ(server.bodies().used_bytes(), 3 * kMiB);
+  EXPECT_TRUE(upload(256 * kKiB, 256 * kKiB, "/echo").read().ends_with("xx>"));
+  run_until([this] {
+    release.notify_all();
+    EXPECT_LE(server.bodies().used_bytes(), 3 * kMiB);
+    return server.connection_count() == 0;
+  });
+  for (RawPeer& client : large) EXPECT_TRUE(client.read().ends_with("late;"));
+  EXPECT_EQ(server.bodies().used_bytes(), 0);
+}
+
+TEST_F(HttpServerTest, AStalledUploadGivesWayToOneThatWaits) {
+  server.set_limits({.read_timeout = 10min, .max_buffered_bytes = kMiB});
+  RawPeer stalled = upload(kMiB, 1);
+  run_until([this] { return server.bodies().used_bytes() == kMiB; });
+  EXPECT_TRUE(upload(kMiB, kMiB, "/echo").read().ends_with("xx>"));
+  EXPECT_TRUE(stalled.read().starts_with("HTTP/1.1 408 "));
+}
+
+TEST_F(HttpServerTest, ABodyThatGetsNoRoomInTimeIsToldToComeAgain) {
+  server.set_limits({.max_buffered_bytes = kMiB});
+  RawPeer holder = upload(kMiB, kMiB);
+  run_until([this] { return server.bodies().used_bytes() == kMiB && server.unsaveable() == 1; });
+  server.set_limits({.read_timeout = 200ms, .max_buffered_bytes = kMiB});
+  const std::string refusal = upload(kMiB, 0).read();
+  EXPECT_TRUE(refusal.starts_with("HTTP/1.1 503 ") && has(refusal, "Retry-After") && has(refusal, "max_buffered"));
+}
+
+TEST_F(HttpServerTest, AStreamIsNotBufferedWithoutEndForAClientThatReadsNothing) {
+  const RawPeer client = hold();
+  const std::string block(kMiB, 'x');
+  for (int i = 0; i < 64; ++i) held.lock()->write(block);
+  EXPECT_NO_THROW(run_until([this] { return held.expired(); }));
+}
+
+TEST_F(HttpServerTest, AnotherServerCanTakeOverARequestThatIsCutAtAnyByte) {
+  for (const std::string_view request : {"POST /echo HTTP/1.0\r\nA: b\r\nContent-Length: 6\r\n\r\nabcdef",
+                                         "POST /echo HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: "
+                                         "chunked\r\n\r\n2;x=y\r\nab\r\n4\r\ncdef\r\n0\r\nT: 1\r\n\r\n"}) {
+    for (size_t cut = 1; cut < request.size(); ++cut) {
+      FdPair sockets = make_socket_pair();
+      RawPeer client(std::move(sockets.first));
+      client.send(request.substr(0, cut));
+      {
+        HttpServer before(listen_on({"127.0.0.1", 0}), {}, [this](Exchange& exchange) { return handle(exchange); });
+        before.resume(std::move(sockets.second), "", "", nullptr);
+        run_until([&] { return before.connection_count() == 1; });
+        ASSERT_EQ(before.unsaveable(), 0);
+        const HttpServer::Saved saved = before.save().at(0);
+        server.resume(duplicate(saved.fd), saved.unread, saved.unsent, nullptr);
+      }
+      EXPECT_TRUE(has(client.send(request.substr(cut)).read(">"), "\r\n\r\n<abcdef>")) << "cut at " << cut;
+    }
+  }
 }
 
 TEST_F(HttpServerTest, RestsWhileThereAreNoDescriptors) {
@@ -208,7 +337,7 @@ TEST_F(HttpServerTest, RestsWhileThereAreNoDescriptors) {
 
 TEST_F(HttpServerTest, DrainingClosesTheIdleAndWaitsForTheBusy) {
   RawPeer idle = connect();
-  idle.send("GET /a HTTP/1.1\r\n\r\n").read("/a;");
+  idle.send("GET /a HTTP/1.1\r\nHost: h\r\n\r\n").read("/a;");
   RawPeer busy = hold();
   EXPECT_FALSE(run(server.drain(after(10ms))));
   EXPECT_EQ(idle.read(), "");

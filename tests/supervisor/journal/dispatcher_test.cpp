@@ -140,6 +140,36 @@ TEST(Dispatcher, OnlyThePoisonousRequestFails) {
   }
 }
 
+TEST(Dispatcher, KillsCountAgainstARequestOnlyWhileItGetsNoFurther) {
+  for (const bool gets_further : {false, true}) {
+    World world(1, 60);
+    const Asker& asker = world.ask({.prompt = counting(4), .max_tokens = 100});
+    for (int kills = 0; kills < 10 && asker.status == 0; ++kills) {
+      const EngineId engine = world.add_engine();
+      const uint64_t before = world.dispatcher().totals().generated_tokens;
+      while (gets_further && world.dispatcher().totals().generated_tokens == before) world.tick();
+      world.kill(engine, World::Cause::kSignal);
+    }
+    world.add_engine();
+    ASSERT_TRUE(world.settle());
+    EXPECT_EQ(asker.status, gets_further ? 200 : 500);
+  }
+}
+
+TEST(Dispatcher, SmallBodiesPassLargeOnesWhichGoOneAtATime) {
+  Dispatcher dispatcher;
+  std::vector<RequestId> sent;
+  dispatcher.add_engine(1, std::make_shared<PageLedger>(1, 8, kPageTokens), 8,
+                        [&sent](const ToEngine& message) { sent.push_back(std::get<Parse>(message).request); });
+  std::array<Asker, 3> askers;
+  const RequestId first = dispatcher.submit({.body = std::string(1 << 20, 'x')}, askers[0]);
+  const RequestId second = dispatcher.submit({.body = std::string(1 << 20, 'x')}, askers[1]);
+  const RequestId small = dispatcher.submit({.body = "x"}, askers[2]);
+  EXPECT_EQ(sent, (std::vector{first, small}));
+  dispatcher.receive(1, Refused{first, 400});
+  EXPECT_EQ(sent, (std::vector{first, small, second}));
+}
+
 TEST(Dispatcher, ARequestLargerThanThePoolIsRefusedAndBlocksNoOther) {
   World world(4, 5);
   const Asker& large = world.ask({.prompt = counting(40)});

@@ -64,11 +64,12 @@ EngineId World::add_engine(int max_sequences) {
   return id;
 }
 
-void World::kill(EngineId id, bool own_fault) {
+void World::kill(EngineId id, Cause cause) {
   Engine& engine = engines_.at(id);
   while (!engine.outbox.empty() && draw(2) == 0) deliver_from(id, engine);  // the rest are lost with it
   engine.loss = dispatcher_.remove_engine(id);
-  if (own_fault) dispatcher_.blame(*engine.loss, "crash");
+  if (cause == Cause::kOwnFault) dispatcher_.blame(*engine.loss, "crash");
+  if (cause == Cause::kSignal) dispatcher_.blame_for_kill(*engine.loss, "SIGKILL");
   dispatcher_.dispatch();
 }
 
@@ -175,7 +176,7 @@ void World::step(EngineId id, Engine& engine) {
   for (auto& [sequence, running] : engine.running) {
     if (advance(engine, running, progress)) continue;
     ++crashes_;
-    kill(id, true);
+    kill(id, Cause::kOwnFault);
     return;
   }
   for (const SequenceId sequence : progress.released) engine.running.erase(sequence);

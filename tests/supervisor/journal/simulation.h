@@ -46,13 +46,15 @@ class Asker : public Client {
 
 class World {
  public:
+  enum class Cause : uint8_t { kUnknown, kOwnFault, kSignal };
+
   World(uint64_t seed, int32_t pages);
 
   Asker& ask(Question question);
   void hang_up(Asker& asker);
 
   EngineId add_engine(int max_sequences = 8);
-  void kill(EngineId id, bool own_fault = false);
+  void kill(EngineId id, Cause cause = Cause::kUnknown);
   void retire(EngineId id);
   // Scrambles every page, as an illegal write might, and kills the engine that did it.
   void corrupt(EngineId id);

@@ -145,7 +145,8 @@ class Simulation : Controller {
     const Instant arrived = Clock::now();
     const std::function<Task<Json>(Router&)> serve = [this, time](Router& /*router*/) { return work(time); };
     try {
-      for (Json released = true; released == true;) released = co_await admit(arrived, serve);
+      Demand demand;
+      for (Json released = true; released == true;) released = co_await admit(arrived, demand, serve);
     } catch (const HttpError& error) {
       host_.check(!known().wanted.running || error.code() == std::string_view("hold_timeout"),
                   "a worker that runs refuses no request");

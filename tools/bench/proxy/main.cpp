@@ -20,8 +20,9 @@ Task<> echo(Exchange& exchange) {
 }
 
 Task<> relay(Upstream& upstream, Exchange& exchange) {
-  co_await exchange.peek_body(kMiB);
-  const Forwarded forwarded = co_await upstream.forward(exchange, exchange.target());
+  co_await exchange.peek_body();
+  const Forwarding forwarding{.target = exchange.target()};
+  const Forwarded forwarded = co_await upstream.forward(exchange, forwarding);
   if (forwarded.outcome != Forwarded::Outcome::kAnswered) fail("{}", forwarded.reason);
 }
 

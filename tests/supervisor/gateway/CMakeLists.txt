@@ -1,0 +1,1 @@
+stoker_test(gateway_test SOURCES model_field_test.cpp suspects_test.cpp LINK stoker_instance stoker_model_field)
