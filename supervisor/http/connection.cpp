@@ -10,16 +10,17 @@ namespace {
 using Phase = Connection::Phase;
 
 // Closing a socket that has input unread resets it, and a client that is still sending would never see the response.
-Task<> linger_on(Connection& connection) {
-  constexpr auto kLongest = std::chrono::seconds(5);
+Task<> linger_on(Connection& connection, ServerContext& service) {
+  constexpr auto kLongestPause = std::chrono::seconds(5);
   Stream& client = connection.stream;
   connection.phase = Phase::kClosing;
   connection.unused_since = Clock::now();
   client.end_output();
-  const Instant deadline = after(kLongest);
-  while (!client.input_ended() && Clock::now() < deadline) {
+  const Instant deadline = after(std::max<Duration>(service.limits.read_timeout, kLongestPause));
+  for (bool sending = true; sending && !client.input_ended() && Clock::now() < deadline;) {
+    co_await service.bulk_turns.wait();
     client.consume(client.input().size());
-    co_await client.wait_for_input(deadline);
+    sending = co_await client.wait_for_input(after(kLongestPause));
   }
 }
 
@@ -145,7 +146,7 @@ Task<> serve_connection(Connection& connection, ServerContext& service) {
     }
     if (afterwards == Afterwards::kNextRequest) connection.phase = Phase::kBetweenRequests;
     co_await client.drained(0);
-    if (afterwards == Afterwards::kLinger) co_await linger_on(connection);
+    if (afterwards == Afterwards::kLinger) co_await linger_on(connection, service);
     if (afterwards != Afterwards::kNextRequest) co_return;
     connection.unused_since = Clock::now();
     client.shrink();

@@ -94,6 +94,7 @@ Task<> Exchange::read_large_body(uint64_t most_bytes) {
   Instant next_look = after(kPaceInterval);
   size_t size_at_look = body_->size();
   while (!reader_.done() && body_->size() <= most_bytes) {
+    co_await service_.bulk_turns.wait();
     const bool stirred = co_await client_.wait_for_input(std::min(next_look, deadline));
     if (Clock::now() >= next_look) {
       if (!stirred && service_.bodies.waiting() > 0 &&

@@ -14,6 +14,7 @@
 #include "supervisor/async/presence.h"
 #include "supervisor/async/task.h"
 #include "supervisor/http/body_budget.h"
+#include "supervisor/http/bulk_turns.h"
 #include "supervisor/http/message.h"
 #include "supervisor/http/reader.h"
 #include "supervisor/http/stream.h"
@@ -27,6 +28,7 @@ struct ServerContext {
   Limits limits;
   std::function<Task<>(Exchange&)> handler;
   BodyBudget bodies{limits.max_buffered_bytes};
+  BulkTurns bulk_turns;
   // After changing one of these, notify each stream.
   bool closing = false;
   bool paused = false;  // no request is begun, except for health checks

@@ -94,10 +94,9 @@ class Relay {
         sent_bytes += piece.size();
         send_piece(piece, sent_bytes == body.size() && exchange_.reader_.done());
         co_await program_.drained(0);
-        if (sent_bytes < body.size()) {
-          co_await sleep_for({});  // the kernel takes megabytes at once, and other requests would wait for all of them
-          continue;
-        }
+        const bool more = sent_bytes < body.size() || !exchange_.reader_.done();
+        if (more) co_await exchange_.service_.bulk_turns.wait();
+        if (sent_bytes < body.size()) continue;
         if (!keeps_body()) {
           exchange_.release_body();
           sent_bytes = 0;
