@@ -108,7 +108,7 @@ Task<Afterwards> serve_request(Connection& connection, ServerContext& service) {
     co_return Afterwards::kLinger;
   }
 
-  Exchange exchange(client, reader, service);
+  Exchange exchange(client, reader, service, connection.next_handler != nullptr);
   if (connection.surplus) exchange.close_afterwards();
   connection.unused_since = kNever;
   connection.exchange = &exchange;

@@ -40,12 +40,12 @@ Headers with_content_type(Headers headers, std::string_view content_type) {
 
 }  // namespace
 
-Exchange::Exchange(Stream& client, MessageReader& reader, ServerContext& service)
+Exchange::Exchange(Stream& client, MessageReader& reader, ServerContext& service, bool is_stand_in)
     : client_(client),
       reader_(reader),
       service_(service),
       wants_continue_(!reader.head().http_1_0 && header_tokens(headers(), "Expect").contains("100-continue")),
-      probed_(header(kProbedHeader).has_value()) {}
+      probed_(is_stand_in && header(kProbedHeader).has_value()) {}
 
 std::string_view Exchange::path() const { return std::string_view(target()).substr(0, target().find('?')); }
 

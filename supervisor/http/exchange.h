@@ -43,8 +43,8 @@ inline constexpr uint64_t kSmallBodyBytes = Stream::kReadAheadBytes;
 // to a client that has gone is dropped; the handler is then destroyed from the top of the loop.
 class Exchange {
  public:
-  // `reader` has just read a head from `client`.
-  Exchange(Stream& client, MessageReader& reader, ServerContext& service);
+  // `reader` has just read a head from `client`, or one that stand_in_head() gave.
+  Exchange(Stream& client, MessageReader& reader, ServerContext& service, bool is_stand_in);
   Exchange(Exchange&&) = delete;
 
   const std::string& method() const { return reader_.head().method; }

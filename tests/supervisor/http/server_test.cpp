@@ -256,6 +256,20 @@ TEST_F(HttpServerTest, AnswersAClientThatHasClosedItsHalfAndNoticesOneThatHasGon
   EXPECT_NO_THROW(run_until([this] { return held.expired(); }));
 }
 
+TEST_F(HttpServerTest, AnotherServerGoesOnWithTheStatusLineThatAHalfClosedClientHasBegunToGet) {
+  RawPeer client = upload(0, 0);
+  client.stream().end_output();
+  EXPECT_EQ(client.read(" "), "HTTP/1.1 ");
+  const std::string head = held.lock()->stand_in_head();
+  FdPair sockets = make_socket_pair();
+  server.resume(std::move(sockets.second), head, "",
+                [](Exchange& exchange) -> Task<> { co_return exchange.respond(204, "", ""); });
+  EXPECT_TRUE(RawPeer(std::move(sockets.first)).read().starts_with("204 No Content\r\n"));
+
+  const std::string forged = "GET /a" + head.substr(head.find(" HTTP/"));
+  EXPECT_TRUE(ask(forged).starts_with("HTTP/1.1 200 OK\r\n"));
+}
+
 TEST_F(HttpServerTest, LargeBodiesWaitForTheBudgetAndSmallerOnesPassThem) {
   server.set_limits({.max_buffered_bytes = 4 * kMiB});
   std::vector<RawPeer> large;
