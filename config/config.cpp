@@ -30,7 +30,8 @@ std::vector<std::string> read_api_keys(const Setting& value) {
 // One key a line.
 std::vector<std::string> read_api_key_file(const Setting& value) {
   return value.parsed([file = value.path()](std::string_view /*as_written*/) {
-    const std::string text = read_file(file);
+    std::string text = read_file(file);
+    std::ranges::replace(text, '\r', '\n');
     std::vector<std::string> keys;
     for (const std::string_view line : split(text, '\n')) {
       if (!trim(line).empty()) keys.push_back(parse_api_key(line));

@@ -52,7 +52,7 @@ def test_a_model_is_named_in_json_a_form_or_the_query(serving, mirror, tiny_engi
 
 
 def test_any_key_opens_the_door_and_no_program_sees_it(serving, mirror, tmp_path):
-    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfone\r\n\r\ntwo\r\n")
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfone\r\n\r\ntwo\rthree\n")
     server = serving({"app": mirror()}, api_key_file="keys")
     for wrong in [{}, {"x-api-key": "on"}, {"x-api-key": ""}, {"Authorization": "one"}]:
         assert server.http.get("/", headers=wrong).status_code == 401
