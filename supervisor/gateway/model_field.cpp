@@ -42,6 +42,7 @@ class ShortStrings {
   size_t decoded_bytes_ = 0;
 };
 
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): that is how RapidJSON finds a handler's methods
 struct ModelFinder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, ModelFinder> {
   // As in other parsers, the last of several members of one name counts.
   bool Default() {
@@ -83,6 +84,7 @@ struct ModelFinder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, ModelFinder
   std::optional<std::string> model;
   std::string fault;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 // Unlike std::string_view::find, it is linear whatever the text.
 size_t find_bytes(std::string_view text, std::string_view part, size_t from) {

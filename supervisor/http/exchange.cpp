@@ -210,6 +210,7 @@ void Exchange::end() {
 
 void Exchange::queue_body(std::string_view bytes) {
   if (bytes.empty() || !sends_body_ || ended_) return;
+  body_begun_ = true;
   if (copy_ && copy_->body.append(bytes).size() > copy_->max_bytes) copy_.reset();
   if (chunked_) {
     client_.queue_chunk(bytes);

@@ -85,6 +85,7 @@ class Exchange {
   Task<> drained() { return client_.drained(); }
 
   bool begun() const { return status_ != 0; }
+  bool body_begun() const { return body_begun_; }
   bool ended() const { return ended_; }
   int status() const { return status_; }
   Instant begun_at() const { return begun_at_; }
@@ -154,6 +155,7 @@ class Exchange {
   int status_ = 0;
   Instant begun_at_;
   bool sends_body_ = false;
+  bool body_begun_ = false;
   bool sends_events_ = false;  // as plain text of no set length, so that one more can be added
   bool chunked_ = false;
   bool keep_alive_ = false;

@@ -129,7 +129,8 @@ Task<Json> Controller::admit(Instant arrived, Demand& demand, std::function<Task
   const Gate::Pass pass = co_await service_.gate.enter(arrived, config().hold_timeout, demand);
   const std::shared_ptr<Version> version = service_.current;
   const Presence counted(demand, [this, &version](int step) {
-    if ((version->requests += step) == 0) service_.changed.notify_all();
+    version->requests += step;
+    if (version->requests == 0) service_.changed.notify_all();
   });
   co_return co_await serve(version->router());
 }

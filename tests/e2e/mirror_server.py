@@ -33,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         for offset in range(len(start), size, 1 << 16):
             self.rfile.read(min(size - offset, 1 << 16))
         if b'"stream":true' in start.replace(b" ", b""):
-            return self.stream_half_an_answer()
+            return self.stream_half_an_answer(start)
         if b"poison" in start:
             os.kill(os.getpid(), signal.SIGKILL)
         if self.path == "/flood":
@@ -58,11 +58,13 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(text.encode())
 
-    def stream_half_an_answer(self):
+    def stream_half_an_answer(self, request):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Connection", "close")
         self.end_headers()
+        if b"poison" in request:
+            os.kill(os.getpid(), signal.SIGKILL)
         self.wfile.write(EVENT + EVENT[:20])
         threading.Event().wait()
 

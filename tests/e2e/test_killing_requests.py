@@ -1,5 +1,6 @@
 """A request that kills its worker is found and refused, and an engine that hangs is replaced."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from support.server import wait_for
 
 
 def error_code(response):
-    return response.json()["error"]["code"]
+    return json.loads(response.text.removeprefix("data: "))["error"]["code"]
 
 
 def test_a_prompt_that_gets_the_engine_killed_is_refused(engine):
@@ -23,9 +24,10 @@ def test_a_prompt_that_gets_the_engine_killed_is_refused(engine):
     assert server.worker()["deaths"] == 5  # one that anybody could have caused, two for suspicion, two on trial
 
 
-def test_a_client_that_repeats_a_killing_request_does_not_fail_the_program(serving, mirror):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_repeats_a_killing_request_does_not_fail_the_program(serving, mirror, stream):
     server = serving({"app": mirror(restart_limit=3, restart_backoff="1ms")})
-    codes = [error_code(server.http.post("/", content="poison")) for _ in range(8)]
+    codes = [error_code(server.http.post("/", json={"prompt": "poison", "stream": stream})) for _ in range(8)]
     assert codes == ["worker_fault"] * 2 + ["request_kills_worker"] * 6
     assert server.http.post("/", content="food").status_code == 200
     assert server.worker()["deaths"] == 3
@@ -55,6 +57,7 @@ def test_a_request_that_is_answered_between_deaths_is_no_suspect(serving, mirror
             assert server.http.get("/wait").status_code == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["hung", "busy", "waiting for a client"])
 def test_vllms_preset_replaces_only_an_engine_that_hangs(serving, mirror, tmp_path, condition):
     """The mirror stands in for vLLM's server, whose /health stays 200 while its engine hangs."""

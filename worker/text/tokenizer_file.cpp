@@ -15,6 +15,7 @@ namespace stoker {
 namespace {
 
 // Takes RapidJSON's events. `depth_` counts the objects and lists that are open, so the tables' entries are at 3.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): that is how RapidJSON finds a handler's methods
 class TokenizerFileReader : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TokenizerFileReader> {
  public:
   TokenizerFileReader(std::string_view json, TokenizerFile& file)
@@ -141,6 +142,7 @@ class TokenizerFileReader : public rapidjson::BaseReaderHandler<rapidjson::UTF8<
   std::string spelling_;  // of the token whose id comes next, or the left half of a merge
   int halves_ = 0;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 }  // namespace
 

@@ -231,7 +231,8 @@ Task<Forwarded> CommandInstance::forward(Exchange& exchange, Forwarding forwardi
   }
   ++deliveries_;
   const Presence counted(exchange.demand, [this](int step) {
-    if ((requests_ += step) == 0) changed_.notify_all();
+    requests_ += step;
+    if (requests_ == 0) changed_.notify_all();
   });
   forwarding.program_died = [this] { return !alive() || is_dying(pid()); };
   co_return co_await upstream_->forward(exchange, std::move(forwarding));

@@ -84,7 +84,8 @@ Task<Forwarded> CommandRouter::deliver(std::shared_ptr<CommandInstance> instance
   const Forwarded result = co_await instance->forward(exchange, std::move(forwarding));
   acquittal.reset();
   if (result.outcome == Outcome::kAnswered) ++answered_;
-  if (exchange.begun()) {
+  // Servers send a stream's head before they do any of its work.
+  if (exchange.ended() || exchange.body_begun()) {
     suspects_.acquit(fingerprint);
     if (!exchange.demand.polling) ++progress_;
     co_return result;
