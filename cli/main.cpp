@@ -14,6 +14,7 @@
 #include "cli/serve_flags.h"
 #include "cli/snapshot/snapshot_cli.h"
 #include "supervisor/daemon/run.h"
+#include "supervisor/snapshot/stamps.h"
 
 namespace stoker {
 namespace {
@@ -47,7 +48,10 @@ class CommandLine {
     } catch (const CLI::ParseError& error) {
       fail_input("{}; see `{} --help`", error.what(), command_so_far());
     }
-    if (action_) return action_();
+    if (action_) {
+      remember_checksums_in(target().state.root() / "checksums");
+      return action_();
+    }
     static_cast<void>(std::fputs(app_.help().c_str(), stderr));
     return kBadUsage;
   }
@@ -188,8 +192,9 @@ class CommandLine {
     with_id(add(group, "restore", "Replace a worker's replicas with copies of a snapshot",
                 [this] { cli::restore_snapshot(target(), id_); }));
     with_optional_worker(add(group, "list", "List the snapshots", [this] { return offline::list(store(), name_); }));
-    with_id(add(group, "inspect", "Show what a snapshot holds, and whether it can run here",
-                [this] { return offline::inspect(store(), id_); }));
+    with_id(add(group, "inspect", "Show what a snapshot holds, and whether it can run here", [this] {
+      return offline::inspect(store(), id_, all_inputs_);
+    }))->add_flag("--all", all_inputs_, "List every input, also those of installed packages");
     with_id(add(group, "verify", "Check every byte of a snapshot", [this] { return offline::verify(store(), id_); }));
     with_id(add(group, "rm", "Remove a snapshot", [this] { return offline::remove(store(), id_); }));
     with_id(
@@ -248,6 +253,7 @@ class CommandLine {
   bool force_ = false;
   bool exec_ = false;
   bool cold_ = false;
+  bool all_inputs_ = false;
   bool dry_run_ = false;
   Retention retention_;
   std::string older_than_ = "0";

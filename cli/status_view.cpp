@@ -121,6 +121,9 @@ std::string render_worker(const Json& worker) {
       formatted("{}: {} on {}\n", text_of(worker["name"]), text_of(worker["state"]), text_of(worker["device"]));
   text += program_field(worker);
   if (!worker["failure"].is_null()) text += field("failure", text_of(worker["failure"]));
+  if (const Json changed = worker.value("changed", Json()); !changed.is_null()) {
+    text += field("changed", text_of(changed) + "; `restart` or `reload` rolls that out");
+  }
   for (const Json& instance : worker["instances"]) {
     text +=
         field(text_of(instance["role"]), formatted("pid {}, {}", text_of(instance["pid"]), text_of(instance["state"])));

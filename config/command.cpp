@@ -63,6 +63,9 @@ constexpr Key<CommandConfig> kCommandKeys[] = {
     {"before_snapshot", [](auto& value, auto& to) { to.before_snapshot = value.each(read_hook); }},
     {"after_restore", [](auto& value, auto& to) { to.after_restore = value.each(read_hook); }},
     {"depends_on_files", [](auto& value, auto& to) { to.depends_on_files = value.each(read_path); }},
+    {"ignore_files", [](auto& value, auto& to) { to.ignore_files = value.each(read_path); }},
+    {"ignore_env",
+     [](auto& value, auto& to) { to.ignore_env = value.each([](const Setting& name) { return name.text(); }); }},
     {"devices", read_devices},
 };
 

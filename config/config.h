@@ -87,6 +87,8 @@ struct CommandConfig {
   std::vector<Hook> before_snapshot;
   std::vector<Hook> after_restore;
   std::vector<fs::path> depends_on_files;  // absolute
+  std::vector<fs::path> ignore_files;      // absolute, perhaps with wildcards
+  std::vector<std::string> ignore_env;     // names, perhaps with wildcards
   std::vector<int> devices;                // GPU indexes; if there are any, WorkerConfig::device is "auto"
 
   bool operator==(const CommandConfig&) const = default;

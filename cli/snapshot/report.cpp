@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "supervisor/snapshot/inputs.h"
 #include "supervisor/snapshot/memory.h"
 
 namespace stoker::snapshot_cli {
@@ -53,7 +54,15 @@ std::vector<Row> facts(const Snapshot& snapshot) {
   const Manifest& manifest = snapshot.manifest;
   const SnapshotInfo& info = manifest.info;
   std::vector<Row> rows{{"worker", info.worker}};
-  for (const auto& [name, value] : info.identity) rows.push_back({name, value});
+  size_t variables = 0;
+  for (const auto& [name, value] : info.identity) {
+    if (name.starts_with(kVariableSign)) {
+      ++variables;
+    } else {
+      rows.push_back({name, value});
+    }
+  }
+  if (variables > 0) rows.push_back({"inherited variables", std::to_string(variables)});
   if (!info.gpu_uuid.empty()) rows.push_back({"GPU UUID", info.gpu_uuid});
   if (info.visible_gpus.size() > 1) rows.push_back({"visible GPUs", join(info.visible_gpus, ", ")});
   if (info.gpu_bytes != 0) rows.push_back({"GPU memory", format_bytes(info.gpu_bytes) + " beyond the regions"});
@@ -76,16 +85,37 @@ std::map<std::string, std::string> compared_facts(const Snapshot& snapshot) {
   const Manifest& manifest = snapshot.manifest;
   std::map<std::string, std::string> all;
   for (const Row& row : facts(snapshot)) all[row[0]] = row[1];
+  for (const auto& [name, value] : manifest.info.identity) all[name] = value;
   all["canary"] = fingerprint(manifest.info.canary);
   all["tuning"] = fingerprint(manifest.info.tuning);
   for (const std::string& feature : manifest.host.cpu_features) all["CPU feature " + feature] = "present";
   for (const FileStamp& file : manifest.files) {
     const WallClock::time_point modified{std::chrono::nanoseconds(std::max<int64_t>(file.modified_ns, 0))};
+    if (file.kind != FileStamp::Kind::kContents) {
+      all[formatted("{} {}", kStampKindNames.at(static_cast<size_t>(file.kind)), file.path)] =
+          file.checksum.empty() ? "yes" : file.checksum.substr(0, kDigitsShown);
+      continue;
+    }
     all["file " + file.path] =
         formatted("{} bytes, {}", file.bytes,
                   file.checksum.empty() ? format_time(modified) : file.checksum.substr(0, kDigitsShown));
   }
   return all;
+}
+
+// The program's own files and folders are what people look for, among thousands of others.
+void add_inputs(const Manifest& manifest, bool all, std::vector<Row>& rows) {
+  constexpr std::array kNotes{"", " (exists)", " (missing)", " (link)", " (modules)"};
+  rows.push_back({"depends on", formatted("{} files", manifest.files.size())});
+  size_t hidden = 0;
+  for (const FileStamp& file : manifest.files) {
+    if (all || (file.kind == FileStamp::Kind::kContents && !is_installed(file.path))) {
+      rows.push_back({"", file.path + kNotes.at(static_cast<size_t>(file.kind))});
+    } else {
+      ++hidden;
+    }
+  }
+  if (hidden > 0) rows.push_back({"", formatted("and {} more, which --all lists", hidden)});
 }
 
 void add_history(const std::vector<RestoreRecord>& history, std::vector<Row>& rows) {
@@ -174,7 +204,7 @@ Json summary(const Assessed& assessed) {
   return json;
 }
 
-std::vector<Row> detail_rows(const Assessed& assessed, const std::vector<RestoreRecord>& history) {
+std::vector<Row> detail_rows(const Assessed& assessed, const std::vector<RestoreRecord>& history, bool all_inputs) {
   const Snapshot& snapshot = assessed.snapshot;
   const Manifest& manifest = snapshot.manifest;
   std::vector<Row> rows{{"id", snapshot.id},
@@ -183,7 +213,7 @@ std::vector<Row> detail_rows(const Assessed& assessed, const std::vector<Restore
                         {"size", format_bytes(snapshot.bytes)}};
   if (snapshot.damage.empty()) {
     std::ranges::move(facts(snapshot), std::back_inserter(rows));
-    rows.push_back({"depends on", formatted("{} files", manifest.files.size())});
+    add_inputs(manifest, all_inputs, rows);
   }
   add_history(history, rows);
   const std::vector<std::string> reasons = reason_lines(assessed);

@@ -33,7 +33,7 @@ Row list_heading();
 Row list_row(const Assessed& assessed);
 Json summary(const Assessed& assessed);
 
-std::vector<Row> detail_rows(const Assessed& assessed, const std::vector<RestoreRecord>& history);
+std::vector<Row> detail_rows(const Assessed& assessed, const std::vector<RestoreRecord>& history, bool all_inputs);
 Json details(const Assessed& assessed, const std::vector<RestoreRecord>& history);
 
 // A row for each difference: what, its value in the first, and in the second. An absent value is empty.

@@ -129,11 +129,11 @@ int list(const Options& options, const std::string& worker) {
   return EXIT_SUCCESS;
 }
 
-int inspect(const Options& options, const std::string& id) {
+int inspect(const Options& options, const std::string& id, bool all_inputs) {
   const SnapshotStore store(options.store);
   const Assessed assessed = with_criu(assess(options, store.find(id), ask_for_config(options)));
   const std::vector<RestoreRecord> history = store.history(assessed.snapshot);
-  print(options, details(assessed, history), table(detail_rows(assessed, history)));
+  print(options, details(assessed, history), table(detail_rows(assessed, history, all_inputs)));
   return EXIT_SUCCESS;
 }
 

@@ -28,7 +28,7 @@ struct Options {
 };
 
 int list(const Options& options, const std::string& worker = {});  // empty for every worker
-int inspect(const Options& options, const std::string& id);
+int inspect(const Options& options, const std::string& id, bool all_inputs = false);
 int verify(const Options& options, const std::string& id);
 int diff(const Options& options, const std::string& first_id, const std::string& second_id);
 int remove(const Options& options, const std::string& id);

@@ -69,7 +69,12 @@ void ControlServer::answer(UniqueFd socket, const Json& result) {
 
 Task<Json> ControlServer::carry_out(const Json& request, int socket, std::vector<UniqueFd>& fds) {
   const std::string command = request.at("command");
-  if (command == "status") co_return supervisor_.status();
+  if (command == "status") {
+    const Instant deadline = after(std::chrono::milliseconds(200));
+    const std::vector<std::shared_ptr<Worker>> workers = supervisor_.workers();
+    for (const std::shared_ptr<Worker>& each : workers) co_await each->look_for_change(deadline);
+    co_return supervisor_.status();
+  }
   if (command == "shutdown") {
     supervisor_.request_shutdown();
     co_return Json(::getpid());

@@ -21,6 +21,7 @@ class Claim {
 
   Instance* operator->() const { return instance_.get(); }
   Instance& operator*() const { return *instance_; }
+  const std::shared_ptr<Instance>& shared() const { return instance_; }
   explicit operator bool() const { return instance_ != nullptr; }
 
   // Leaves the instance in place, in its role.

@@ -45,6 +45,12 @@ class ProcessInstance : public Instance {
   void die_if_stopped();
   // Empty if suspend() can be expected to work and be undone.
   virtual Task<std::string> why_no_checkpoint();
+  // Empty if a copy of it would work as it does.
+  virtual Task<std::string> why_no_copy() { co_return ""; }
+  // Whether it holds something of the host's that a second instance would need too.
+  virtual Task<bool> is_exclusive() { co_return false; }
+  // The paths that a watched program has used so far.
+  Task<std::vector<Access>> accesses() { return sandbox_->accesses(); }
 
   // For an exec of the supervisor. inherit() takes the place of start().
   virtual bool can_be_serialized() const;
@@ -59,6 +65,7 @@ class ProcessInstance : public Instance {
   bool uses_region(const std::string& name) const { return region_names_.contains(name); }
 
   std::string expected_canary;
+  std::shared_ptr<const std::vector<FileStamp>> inputs;  // those that the worker itself might change; null if unknown
 
  protected:
   static Launch with_worker_channel(Launch launch);
@@ -88,6 +95,7 @@ class ProcessInstance : public Instance {
   // Ends it as a failure. The first cause stands.
   void die(std::string cause, std::optional<Fault::Kind> fault = std::nullopt);
   void signal(int number);
+  void stop_watching() { sandbox_->stop_watching(); }
   // What a step is waiting for, to be said if its time runs out.
   void set_holdup(std::string holdup) { holdup_ = std::move(holdup); }
   // Runs a step until it ends, the instance dies or the time is up. `what` follows "it did not".

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
@@ -15,6 +16,8 @@
 
 #include "base/error.h"
 #include "ipc/channel.h"
+#include "ipc/preload_protocol.h"
+#include "supervisor/process/access_watcher.h"
 #include "supervisor/process/init_protocol.h"
 #include "supervisor/process/namespaces.h"
 #include "supervisor/process/procfs.h"
@@ -48,13 +51,33 @@ void place_descriptors(std::vector<UniqueFd>& fds) {
   for (size_t i = 0; i < fds.size(); ++i) ::dup2(fds[i].get(), static_cast<int>(i));
 }
 
-[[noreturn]] void become(Spawn& spawn, bool isolated) {
+// Sends the init the descriptor that this process's accesses will arrive on, or else the reason why there is none.
+void offer_accesses(UniqueFd socket) {
+  Frame offer;
+  try {
+    offer.fds.push_back(report_accesses());
+  } catch (const Error& error) {
+    offer.payload = error.what();
+  }
+  Channel(std::move(socket)).send(std::move(offer));
+}
+
+// It goes last, because a sanitizer's runtime must come first.
+void add_preloaded_library() {
+  const char* others = std::getenv("LD_PRELOAD");
+  const std::string list = others == nullptr ? kPreloadedLibrary : formatted("{}:{}", others, kPreloadedLibrary);
+  ::setenv("LD_PRELOAD", list.c_str(), 1);
+}
+
+[[noreturn]] void become(Spawn& spawn, const Options& options, bool isolated) {
   const std::string& program = spawn.argv[0];
   const std::string as_user = spawn.user.empty() ? "" : " as user " + spawn.user;
   ::setsid();
   reset_signals();
   place_descriptors(spawn.fds);
   if (isolated && !spawn.is_tool) hide_io_uring();
+  // Here and not around the init, for CRIU saves only those namespaces that it is not in itself.
+  if (options.copyable && ::unshare(CLONE_NEWIPC) != 0) fail_errno("cannot create an IPC namespace");
   try {
     if (!spawn.user.empty()) (spawn.is_tool ? change_user_keeping_capabilities : drop_privileges)(spawn.credentials);
   } catch (const Error& error) {
@@ -63,7 +86,9 @@ void place_descriptors(std::vector<UniqueFd>& fds) {
   // After the change of user, which clears it. Not in a namespace, where the kernel sees to it, and where CRIU would
   // restore the setting under another parent.
   if (!isolated) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (!options.inherits_env) ::clearenv();
   for (std::string& setting : spawn.env) ::putenv(setting.data());
+  if (!options.preload.empty()) add_preloaded_library();
   if (!spawn.cwd.empty() && ::chdir(spawn.cwd.c_str()) != 0) {
     fail_errno("cannot enter the folder {}{}", spawn.cwd, as_user);
   }
@@ -125,31 +150,67 @@ class Init {
     while (std::optional<Frame> frame = control_.try_receive()) {
       auto request = decode<Request>(std::move(*frame));
       if (std::holds_alternative<Kill>(request)) return false;
-      auto* spawn = std::get_if<Spawn>(&request);
-      if (spawn != nullptr && spawn->is_tool) {
-        tool_ = start(*spawn);
-        continue;
-      }
-      if (isolated_) skip_low_pids();
-      main_ = spawn != nullptr ? start(*spawn) : std::get<Adopt>(request).pid;
-      report(Started{open_pidfd(main_)});
+      std::visit([this](auto& body) { serve(body); }, request);
     }
     return !control_.peer_gone();
   }
 
-  pid_t start(Spawn& spawn) const {
+  void serve(Spawn& spawn) {
+    if (spawn.is_tool) {
+      tool_ = start(spawn, {});
+      return;
+    }
+    if (isolated_) skip_low_pids();
+    main_ = start(spawn, options_);
+    report(Started{open_pidfd(main_)});
+  }
+
+  void serve(const Adopt& adopt) {
+    if (isolated_) skip_low_pids();
+    main_ = adopt.pid;
+    report(Started{open_pidfd(main_)});
+  }
+
+  void serve(const Options& options) {
+    options_ = options;
+    if (!options.preload.empty()) install_preloaded_library(options.preload, options.copyable);
+  }
+
+  void serve(ListAccesses /*request*/) {
+    try {
+      report(Accesses{watcher_.accesses()});
+    } catch (const Error& error) {
+      report(Accesses{.why_none = error.what()});
+    }
+  }
+
+  void serve(StopWatching /*request*/) { watcher_.give_up("it is no longer watched"); }
+  static void serve(const Mount& mount) { mount_over(mount.source, mount.target); }
+  static void serve(Kill /*request*/) {}
+
+  void accept_accesses(UniqueFd socket) {
+    Frame offer = Channel(std::move(socket)).receive().value_or(Frame{.payload = "it ended as it started"});
+    if (offer.fds.empty()) return watcher_.give_up(offer.payload);
+    watcher_.start(std::move(offer.fds.front()));
+  }
+
+  pid_t start(Spawn& spawn, const Options& options) {
     FdPair failure = make_pipe();  // closed by a successful exec
     failure.second = moved_above(failure.second, spawn.fds.size());
+    FdPair offer = make_socket_pair();
     const pid_t pid = ::fork();
     if (pid < 0) fail_errno("cannot start {}", spawn.argv[0]);
     if (pid == 0) {
       try {
-        become(spawn, isolated_);
+        if (options.watched) offer_accesses(std::move(offer.second));
+        become(spawn, options, isolated_);
       } catch (const Error& error) {
         write_all(failure.second.get(), error.what(), "a pipe");
       }
       ::_exit(EXIT_FAILURE);
     }
+    offer.second.reset();
+    if (options.watched) accept_accesses(std::move(offer.first));
     failure.second.reset();
     std::array<char, PIPE_BUF> text{};
     const ssize_t length = ::read(failure.first.get(), text.data(), text.size());
@@ -206,6 +267,8 @@ class Init {
   const bool isolated_ = ::getpid() == 1;
   Channel control_{UniqueFd(kControlFd)};
   UniqueFd deaths_;
+  Options options_;
+  AccessWatcher watcher_;
   pid_t main_ = 0;
   pid_t tool_ = 0;
   bool main_ended_ = false;

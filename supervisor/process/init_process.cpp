@@ -13,6 +13,7 @@
 #include "base/background.h"
 #include "base/error.h"
 #include "base/install.h"
+#include "base/text.h"
 #include "supervisor/process/init_protocol.h"
 #include "supervisor/process/namespaces.h"
 
@@ -43,8 +44,13 @@ class CleanSlate {
 
   Child spawn(const fs::path& program, const char* flag) const {
     const std::array<const char*, 3> argv{program.c_str(), flag, nullptr};
+    std::vector<char*> env;
+    for (char** setting = environ; *setting != nullptr; ++setting) {
+      if (split(*setting, '=').front() != kApiKeyVariable) env.push_back(*setting);
+    }
+    env.push_back(nullptr);
     pid_t pid = 0;
-    const int code = ::posix_spawn(&pid, argv[0], &actions_, &attributes_, const_cast<char**>(argv.data()), environ);
+    const int code = ::posix_spawn(&pid, argv[0], &actions_, &attributes_, const_cast<char**>(argv.data()), env.data());
     if (code != 0) fail("cannot run {}: {}", program.string(), errno_text(code));
     return Child(pid);
   }
@@ -55,6 +61,17 @@ class CleanSlate {
 };
 
 }  // namespace
+
+std::map<std::string, std::string> inherited_environment() {
+  std::map<std::string, std::string> env;
+  for (char** each = environ; *each != nullptr; ++each) {
+    const std::string_view setting = *each;
+    const size_t equals = setting.find('=');
+    if (equals != std::string_view::npos) env.emplace(setting.substr(0, equals), setting.substr(equals + 1));
+  }
+  env.erase(std::string(kApiKeyVariable));
+  return env;
+}
 
 Child::~Child() {
   if (pid_ != 0) clean_up_in_background([pid = pid_] { Child(pid).reap(); });

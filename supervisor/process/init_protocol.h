@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/fd.h"
+#include "supervisor/process/access.h"
 #include "supervisor/process/account.h"
 
 // What a Sandbox and its stoker-init say to each other. The init takes the socket's closing for a Kill. An init
@@ -39,6 +40,26 @@ struct Adopt {
 // Kill and reap every process, say how the main one and the tool ended, and exit.
 struct Kill {};
 
+// Comes before the main process's Spawn. It is a message of its own because a supervisor may be older than its init.
+struct Options {
+  bool inherits_env = true;
+  bool watched = false;
+  bool copyable = false;
+  std::string preload;  // the library's file, or empty
+  static auto fields(auto& m) { return std::tie(m.inherits_env, m.watched, m.copyable, m.preload); }
+};
+
+// Answered by Accesses.
+struct ListAccesses {};
+struct StopWatching {};
+
+// Shows `source` in the place of `target`.
+struct Mount {
+  std::string source;
+  std::string target;
+  static auto fields(auto& m) { return std::tie(m.source, m.target); }
+};
+
 struct Ready {
   UniqueFd shared_memory;
   static auto fields(auto& m) { return std::tie(m.shared_memory); }
@@ -63,7 +84,13 @@ struct Failed {
   static auto fields(auto& m) { return std::tie(m.bad_input, m.message); }
 };
 
-using Request = std::variant<Spawn, Adopt, Kill>;
-using Report = std::variant<Ready, Started, Ended, Failed>;
+struct Accesses {
+  std::vector<Access> all;
+  std::string why_none;
+  static auto fields(auto& m) { return std::tie(m.all, m.why_none); }
+};
+
+using Request = std::variant<Spawn, Adopt, Kill, Options, ListAccesses, StopWatching, Mount>;
+using Report = std::variant<Ready, Started, Ended, Failed, Accesses>;
 
 }  // namespace stoker::init

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/file.h"
@@ -10,6 +11,12 @@
 namespace stoker {
 
 inline constexpr int kFirstChannelFd = 3;
+
+// Clients' key. No process that Stoker starts inherits it.
+inline constexpr std::string_view kApiKeyVariable = "STOKER_API_KEY";
+
+// This process's environment, without that variable.
+std::map<std::string, std::string> inherited_environment();
 
 // What to start, and in what surroundings. Standard input is /dev/null.
 struct Launch {
@@ -21,6 +28,9 @@ struct Launch {
   bool private_network = false;            // with `isolated`: a network namespace that has only loopback
   std::string user;                        // as the config key; empty for this process's
   std::vector<fs::path> readable;          // with `user`: files that it needs, so that one it cannot read is bad input
+  bool inherits_env = true;                // false for nothing but `env`
+  bool watched = false;                    // for Sandbox::accesses()
+  bool copyable = false;                   // with `isolated`: it has what copies need, such as System V IPC of its own
 };
 
 // What a sandbox's processes are connected to. A restore puts new channels and a new pipe where these inodes were.

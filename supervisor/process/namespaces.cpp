@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -16,6 +17,7 @@
 #include <future>
 
 #include "base/error.h"
+#include "ipc/preload_protocol.h"
 #include "supervisor/process/launch.h"
 #include "supervisor/process/procfs.h"
 
@@ -30,8 +32,8 @@ void mount_new(const char* type, const char* place) {
 void show_folders(const UniqueFd& host_shm) {
   for (const fs::directory_entry& entry : fs::directory_iterator(path_of(host_shm))) {
     const UniqueFd folder(::open(entry.path().c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
-    if (!folder) continue;
     const fs::path place = "/dev/shm" / entry.path().filename();
+    if (!folder || place == kOwnFolder) continue;
     fs::create_directory(place);
     if (::mount(path_of(folder).c_str(), place.c_str(), nullptr, MS_BIND | MS_REC, nullptr) != 0) fs::remove(place);
   }
@@ -68,6 +70,24 @@ UniqueFd mount_private_folders() {
   mount_new("tmpfs", "/dev/shm");
   show_folders(host_shm);
   return open_file("/dev/shm", O_RDONLY | O_DIRECTORY);
+}
+
+void install_preloaded_library(const fs::path& library, bool copyable) {
+  fs::create_directories(copyable ? kListenersFolder : kOwnFolder);
+  fs::copy_file(library, kPreloadedLibrary);
+  if (::chmod(kOwnFolder, 0755) != 0 || ::chmod(kPreloadedLibrary, 0644) != 0 ||
+      (copyable && ::chmod(kListenersFolder, 01777) != 0)) {
+    fail_errno("cannot prepare {}", kOwnFolder);
+  }
+}
+
+void mount_over(const fs::path& source, const fs::path& target) {
+  const UniqueFd place = open_file(target, O_PATH | O_NOFOLLOW);
+  struct stat status{};
+  if (::fstat(place.get(), &status) != 0 || S_ISLNK(status.st_mode)) fail("{} has become a link", target.string());
+  if (::mount(source.c_str(), path_of(place).c_str(), nullptr, MS_BIND, nullptr) != 0) {
+    fail_errno("cannot give it its own {}", target.string());
+  }
 }
 
 void raise_loopback() {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/fd.h"
+#include "base/file.h"
 
 namespace stoker {
 
@@ -11,6 +11,11 @@ void enter_namespaces(bool private_network);
 // For that child: mounts /proc and a private /dev/shm, and returns a descriptor of the latter.
 UniqueFd mount_private_folders();
 void raise_loopback();
+
+// Copies the library into the private /dev/shm. There any user can read it, and a snapshot takes it along.
+void install_preloaded_library(const fs::path& library, bool copyable);
+// Shows `source` in the place of `target`, which may not be a link.
+void mount_over(const fs::path& source, const fs::path& target);
 
 // Makes the next pids in this namespace high enough to miss those of the CRIU that will restore them.
 void skip_low_pids();

@@ -19,8 +19,18 @@ std::string_view after_fields(std::string_view line, int count) {
   return line;
 }
 
-}  // namespace
-namespace {
+std::vector<std::string_view> words_of(std::string_view line) {
+  std::vector<std::string_view> words = split(line, ' ');
+  std::erase(words, "");
+  return words;
+}
+
+// Of "0100007F:1F90".
+uint16_t port_in(std::string_view address) {
+  uint16_t port = 0;
+  std::from_chars(address.begin() + address.find(':') + 1, address.end(), port, 16);
+  return port;
+}
 
 void append_children(pid_t parent, std::vector<pid_t>& pids) {
   std::error_code gone;
@@ -126,6 +136,47 @@ std::set<std::string> bound_socket_names(pid_t pid) {
     if (const auto named = all.find(link); named != all.end()) names.insert(named->second);
   }
   return names;
+}
+
+std::vector<TcpSocket> tcp_sockets(const std::vector<pid_t>& pids) {
+  constexpr size_t kAddress = 1, kPeer = 2, kState = 3, kInode = 9;
+  std::set<std::string> open;
+  for (const pid_t pid : pids) {
+    for (const auto& [fd, link] : open_files(pid)) open.insert(link);
+  }
+  std::vector<TcpSocket> sockets;
+  const std::string table = pids.empty() ? "" : read_proc(pids[0], "net/tcp") + read_proc(pids[0], "net/tcp6");
+  for (const std::string_view line : split(table, '\n')) {
+    const std::vector<std::string_view> words = words_of(line);
+    if (words.size() <= kInode || !open.contains(formatted("socket:[{}]", words[kInode]))) continue;
+    sockets.push_back({port_in(words[kAddress]), port_in(words[kPeer]), words[kState] == "0A", words[kState] == "01"});
+  }
+  return sockets;
+}
+
+bool is_ephemeral_port(uint16_t port) {
+  const std::string range = read_if_present("/proc/sys/net/ipv4/ip_local_port_range");
+  return port >= to_number(split(range, '\t').front()).value_or(32768);
+}
+
+// A line is like "lock:\t1: POSIX  ADVISORY  WRITE 359 00:13:11691 0 EOF".
+std::vector<FileLock> file_locks(const std::vector<pid_t>& pids) {
+  constexpr size_t kKind = 1, kAccess = 3, kStart = 6, kEnd = 7;
+  std::vector<FileLock> locks;
+  for (const pid_t pid : pids) {
+    for (const auto& [fd, path] : open_files(pid)) {
+      const std::string about = path.starts_with('/') ? read_proc(pid, formatted("fdinfo/{}", fd)) : "";
+      for (const std::string_view line : split(about, '\n')) {
+        const std::vector<std::string_view> words = words_of(line);
+        if (!line.starts_with("lock:") || words.size() <= kEnd) continue;
+        const int64_t start = to_number(words[kStart]).value_or(0);
+        const std::optional<int64_t> last = to_number(words[kEnd]);
+        locks.push_back(
+            {path, words[kKind] == "FLOCK", words[kAccess] == "WRITE", start, last ? *last - start + 1 : 0});
+      }
+    }
+  }
+  return locks;
 }
 
 std::vector<ProcessMapping> mappings_of(pid_t pid) {

@@ -39,6 +39,26 @@ std::map<std::string, std::string> named_sockets(pid_t pid);
 // The names of those that it has open.
 std::set<std::string> bound_socket_names(pid_t pid);
 
+struct TcpSocket {
+  uint16_t port = 0;
+  uint16_t peer_port = 0;
+  bool listens = false;
+  bool connected = false;
+};
+// Those that the processes have open. They share a network namespace.
+std::vector<TcpSocket> tcp_sockets(const std::vector<pid_t>& pids);
+// Whether the kernel hands this port out to programs that ask for any.
+bool is_ephemeral_port(uint16_t port);
+
+struct FileLock {
+  std::string path;
+  bool whole_file = false;  // flock(), as opposed to a range of fcntl()
+  bool exclusive = false;
+  int64_t start = 0;
+  int64_t bytes = 0;  // 0 for all that follow
+};
+std::vector<FileLock> file_locks(const std::vector<pid_t>& pids);
+
 struct ProcessMapping {
   uint64_t start = 0;
   uint64_t end = 0;

@@ -7,8 +7,10 @@
 
 #include <algorithm>
 #include <csignal>
+#include <deque>
 
 #include "base/error.h"
+#include "base/install.h"
 #include "base/json.h"
 #include "base/units.h"
 #include "supervisor/async/link.h"
@@ -79,8 +81,8 @@ struct Sandbox::State {
     prompt_init();
   }
 
-  // Anyone may stop the init. While a report from it is due, it is continued again and again. If it is overdue to end,
-  // it is killed, but only after its processes: gone() promises that they have ended.
+  // Anyone may stop the init. While a report from it is due, or the program needs it, it is continued again and again.
+  // If it is overdue to end, it is killed, but only after its processes: gone() promises that they have ended.
   void prompt_init() {
     if (is_gone()) return;
     send_signal(init_pidfd, SIGCONT);
@@ -89,7 +91,7 @@ struct Sandbox::State {
       for (const pid_t pid : living) ::kill(pid, SIGKILL);
       if (living.empty()) send_signal(init_pidfd, SIGKILL);
     }
-    if (main_pid == 0 || tool_running || must_end_by != kNever) prompt.set(after(kPromptInterval));
+    if (main_pid == 0 || tool_running || watched || must_end_by != kNever) prompt.set(after(kPromptInterval));
   }
 
   std::vector<pid_t> pids() const {
@@ -148,6 +150,12 @@ struct Sandbox::State {
     if (main_status && !tool_running) send(init::Kill{});
   }
 
+  void on(init::Accesses& report) {
+    if (awaited_accesses.empty()) return;
+    *awaited_accesses.front() = std::move(report);
+    awaited_accesses.pop_front();
+  }
+
   void on(const init::Failed& report) {
     failure.emplace(report.message, report.bad_input ? Error::Kind::kBadInput : Error::Kind::kFailed);
   }
@@ -203,6 +211,8 @@ struct Sandbox::State {
   UniqueFd shared_memory;
 
   bool ready = false;
+  bool watched = false;
+  std::deque<std::shared_ptr<std::optional<init::Accesses>>> awaited_accesses;  // in the order of the requests
   pid_t main_pid = 0;
   UniqueFd main_pidfd;
   std::optional<FdWatch> main_watch;
@@ -256,6 +266,10 @@ Task<> Sandbox::start_main(Launch launch, std::vector<UniqueFd> fds) {
     spawn.readable.assign(launch.readable.begin(), launch.readable.end());
   }
   for (const auto& [name, value] : launch.env) spawn.env.push_back(name + '=' + value);
+  state_->watched = launch.watched;
+  const bool preloaded = launch.isolated && (launch.watched || launch.copyable);
+  state_->send(init::Options{launch.inherits_env, launch.watched, launch.isolated && launch.copyable,
+                             preloaded ? own_program("stoker-preload.so") : ""});
   state_->send(std::move(spawn));
   co_await state_->expect_main();
 }
@@ -274,6 +288,7 @@ Json Sandbox::save(const std::function<int(int fd)>& keep) const {
           {"shared_memory", state.shared_memory ? Json(keep(state.shared_memory.get())) : Json()},
           {"created_ns", std::chrono::nanoseconds(state.created.time_since_epoch()).count()},
           {"explained_kills", std::max(state.kills_at_start, explained_kills())},
+          {"watched", state.watched},
           {"channel_inodes", state.wiring.channel_inodes},
           {"output_inode", state.wiring.output_inode},
           {"private_network", state.wiring.private_network}};
@@ -291,6 +306,8 @@ std::unique_ptr<Sandbox> Sandbox::inherit(const Json& saved, const std::function
                                          descriptor("control"));
     state->ready = true;
     state->watch_main(saved.at("pid"), descriptor("pidfd"));
+    state->watched = saved.value("watched", false);
+    state->prompt_init();
     state->shared_memory = descriptor("shared_memory");
     state->created = WallClock::time_point(std::chrono::nanoseconds(saved.at("created_ns").get<int64_t>()));
     state->kills_at_start = saved.at("explained_kills");
@@ -308,6 +325,24 @@ void Sandbox::reap_all_but(const std::vector<const Sandbox*>& inherited) {
     const Child reaped_in_the_background(pid);
   }
 }
+
+Task<std::vector<Access>> Sandbox::accesses() {
+  State& state = *state_;
+  if (!state.watched) fail("it was not watched");
+  const auto answer = state.awaited_accesses.emplace_back(std::make_shared<std::optional<init::Accesses>>());
+  state.send(init::ListAccesses{});
+  Task<> listing = state.expect_answer([answer] { return answer->has_value(); });
+  co_await listing;
+  init::Accesses& report = answer->value();
+  if (!report.why_none.empty()) fail_input("cannot learn which files it reads: {}", report.why_none);
+  co_return std::move(report.all);
+}
+
+void Sandbox::stop_watching() {
+  if (state_->watched) state_->send(init::StopWatching{});
+}
+
+void Sandbox::mount(const fs::path& source, const fs::path& target) { state_->send(init::Mount{source, target}); }
 
 Task<> Sandbox::adopt(pid_t inner_pid) {
   state_->send(init::Adopt{inner_pid});

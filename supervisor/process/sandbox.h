@@ -12,6 +12,7 @@
 #include "base/fd.h"
 #include "base/json_fwd.h"
 #include "supervisor/async/task.h"
+#include "supervisor/process/access.h"
 #include "supervisor/process/account.h"
 #include "supervisor/process/exit_status.h"
 #include "supervisor/process/launch.h"
@@ -42,6 +43,11 @@ class Sandbox {
   void signal(int number);  // to the main process; nothing happens if it has ended
   void kill();              // the whole tree
 
+  // Every path that the processes of a `watched` launch have used so far. Throws a bad-input Error if some may have
+  // been missed.
+  Task<std::vector<Access>> accesses();
+  void stop_watching();
+
   // Waits for the main process to end. Any number of tasks may wait, here and in gone().
   Task<ExitStatus> exited();
   // Waits until every process has been reaped, so that none of their GPU kernels can still write.
@@ -64,6 +70,8 @@ class Sandbox {
   std::vector<UniqueFd> take_inner_ends();
   // Starts the main process with `fds` as its descriptors 0, 1, 2 and up. An empty one stands for /dev/null.
   Task<> start_main(Launch launch, std::vector<UniqueFd> fds);
+  // Inside the sandbox, shows `source` in the place of `target`. A failure comes out at the next wait.
+  void mount(const fs::path& source, const fs::path& target);
   // Makes the process that has this pid inside the sandbox the main one.
   Task<> adopt(pid_t inner_pid);
 

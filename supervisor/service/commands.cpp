@@ -147,6 +147,7 @@ Task<Json> Controller::result_of(std::shared_ptr<Outcome> outcome) {
   while (!outcome->ended) co_await service_.changed.wait();
   if (outcome->error) throw Error(*outcome->error);
   co_await until_replaced_are_gone(service_);
+  while (service_.successors_in_doubt > 0) co_await service_.changed.wait();
   co_return parse_json(outcome->result, "the command's result");
 }
 

@@ -7,6 +7,7 @@
 #include "supervisor/async/mutex.h"
 #include "supervisor/instance/program.h"
 #include "supervisor/policy/routes.h"
+#include "supervisor/service/input_tracker.h"
 #include "supervisor/service/snapshot_keeper.h"
 #include "supervisor/service/version.h"
 
@@ -15,8 +16,7 @@ namespace stoker {
 // The routes of a version that has real processes.
 class Launcher : public Routes {
  public:
-  Launcher(WorkerContext& context, Program& program, Router& router)
-      : context_(context), program_(program), router_(router), snapshots_(context, program) {}
+  Launcher(WorkerContext& context, Program& program, Router& router);
 
   Task<> prepare() override;
   Task<std::string> changed_file() override;
@@ -24,6 +24,15 @@ class Launcher : public Routes {
   Task<Json> take_snapshot(bool anew) override;
   void reset() override;
   void observe(ObservedState& seen) const override;
+  Task<Overlap> overlap() override;
+  Task<bool> is_outdated(std::shared_ptr<Instance> instance) override;
+  bool knows_its_files() const override {
+    return !context_.config.command || (inputs_.active() && !inputs_.incomplete());
+  }
+
+  // For `status`. The look goes on in the background if it has not ended by the deadline.
+  Task<> look_for_change(Instant deadline);
+  const std::string& last_change() const { return last_change_; }
 
   // An active instance from a replica that is resting. There must be one.
   Task<Claim> rouse(Attempt& attempt) { return take_spare(Instance::Role::kResting, attempt); }
@@ -52,6 +61,12 @@ class Launcher : public Routes {
   bool lacks_snapshot() const;
   Task<> get_ready(Attempt& attempt);
   Task<> ask_about_criu();
+  void use_stamps(std::vector<FileStamp> stamps);
+  Task<> hash_large_files();
+  Task<std::string> compare_named_files();
+  Task<std::string> changed_named_file();
+  Task<> note_change();
+  void on_state_saved(bool snapshot_is_void);
   void report_missing_routes();
   void note_time(Route route, Duration time);
 
@@ -73,17 +88,23 @@ class Launcher : public Routes {
   Program& program_;
   Router& router_;
   SnapshotKeeper snapshots_;
+  InputTracker inputs_;
 
   Mutex preparing_;
   std::optional<std::vector<FileStamp>> stamps_;  // of the program's files, once it has been prepared
   std::string why_no_criu_;
   std::string why_no_checkpoint_;
+  std::string why_no_copy_;
   std::string reported_;
+  std::string last_change_;
   std::optional<std::string> canary_;
-  bool canary_may_change_ = false;  // it is that of another release's engine
+  bool canary_may_change_ = false;  // it is that of another release's engine, or of older saved state
   Instant inherited_at_;
   int canary_failures_ = 0;  // in a row
   RouteTimes times_;
+  Condition looked_;
+  Job looking_;
+  Job hashing_;
 };
 
 }  // namespace stoker

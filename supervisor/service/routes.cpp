@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "supervisor/memory/region_mover.h"
 #include "supervisor/service/launcher.h"
+#include "supervisor/snapshot/rebind.h"
 #include "supervisor/snapshot/saved_regions.h"
 
 namespace stoker {
@@ -34,6 +35,8 @@ Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
     Claim roused = co_await take_resting(attempt);
     if (roused) co_return roused;
   }
+  if (role != Role::kActive && !inputs_.why_settled().empty()) fail_input("{}", inputs_.why_settled());
+  if (role == Role::kActive) co_await inputs_.end_outdated_spares();
   std::optional<Error> last_error;
   for (const Route route : order()) {
     const bool spare = route == Route::kStandby || route == Route::kParked;
@@ -139,11 +142,14 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
   std::optional<Error> failure;
   try {
     co_await processes_of(*claim).restore(snapshot, attempt.phases);
+    co_await inputs_.adopt(processes_of(*claim), snapshot);
     if (role != Role::kParked) {
       co_await processes_of(*claim).resume(attempt.phases);
       co_await check_canary(processes_of(*claim), attempt);
     }
   } catch (const NoRoom&) {
+    throw;
+  } catch (const Occupied&) {
     throw;
   } catch (const Error& error) {
     failure = error;
@@ -176,6 +182,16 @@ Task<Claim> Launcher::start_cold(Role role, Attempt& attempt) {
     canary_may_change_ = false;
     attempt.phases.end("canary");
   }
+  // A replica may serve with inputs that are in doubt, but nothing may be kept for later that has them.
+  try {
+    co_await inputs_.learn(processes_of(*claim));
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::kBadInput) why_no_copy_ = error.what();
+    if (role != Role::kActive) throw;
+    log_warning("{}: {}", context_.config.name, error.what());
+    inputs_.lose_track();
+  }
+  if (inputs_.active()) attempt.phases.end("inputs");
   // A first start also loads and tunes, so this is an upper bound until a later one has been seen.
   note_time(Route::kCold, Clock::now() - began);
   if (context_.usual_readiness == Duration::zero()) context_.usual_readiness = Clock::now() - began;
@@ -239,7 +255,8 @@ Task<std::string> Launcher::provide_regions(const Snapshot& snapshot, Phases& ph
 Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
   Claim original = co_await start_cold(Role::kActive, attempt);
   co_await look_for_hazards(processes_of(*original));
-  if (!why_no_checkpoint_.empty()) co_return original;
+  const bool in_doubt = inputs_.active() && !processes_of(*original).inputs;
+  if (in_doubt || !why_impossible(Route::kSnapshot).empty()) co_return original;
   try {
     const Snapshot snapshot = co_await dump(std::move(original), attempt.phases, Origin::kAutomatic);
     co_return co_await restore(snapshot, Role::kActive, attempt, false);
@@ -255,6 +272,7 @@ Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
 Task<Json> Launcher::take_snapshot(bool anew) {
   SnapshotKeeper::WarmUp warm_up;
   if (anew) {
+    why_no_copy_.clear();
     co_await ask_about_criu();
   } else {
     warm_up = co_await snapshots_.take_turn_to_warm_up();
@@ -265,7 +283,7 @@ Task<Json> Launcher::take_snapshot(bool anew) {
   if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail_input("{}", why);
   Claim donor = co_await start_cold(Role::kDonor, attempt);
   co_await look_for_hazards(processes_of(*donor));
-  if (!why_no_checkpoint_.empty()) fail_input("{}", why_no_checkpoint_);
+  if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail_input("{}", why);
   Snapshot snapshot = co_await dump(std::move(donor), attempt.phases, anew ? Origin::kUser : Origin::kAutomatic);
   co_await restore(snapshot, Role::kDonor, attempt, false);
   Json reply{{"id", snapshot.id}, {"worker", context_.config.name}, {"path", snapshot.path}, {"bytes", snapshot.bytes}};
@@ -284,13 +302,15 @@ Task<Claim> Launcher::take_only_snapshot(Attempt& attempt) {
 
 Task<> Launcher::look_for_hazards(ProcessInstance& instance) {
   why_no_checkpoint_ = co_await instance.why_no_checkpoint();
+  if (why_no_copy_.empty()) why_no_copy_ = co_await instance.why_no_copy();
   report_missing_routes();
 }
 
 Task<Snapshot> Launcher::dump(Claim donor, Phases& phases, Origin origin) {
   const Duration warm_up = Clock::now() - processes_of(*donor).created();
   co_await processes_of(*donor).suspend(phases);
-  Snapshot snapshot = co_await snapshots_.write(processes_of(*donor), warm_up, origin);
+  Inputs inputs = co_await inputs_.learn(processes_of(*donor));  // again, for what its hooks have done
+  Snapshot snapshot = co_await snapshots_.write(processes_of(*donor), warm_up, origin, std::move(inputs));
   phases.end("dump");
   co_return snapshot;
 }

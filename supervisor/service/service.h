@@ -48,6 +48,8 @@ struct Service {
   std::list<std::shared_ptr<Version>> outgoing;
   std::deque<std::shared_ptr<Instance>> lost;  // replicas that have died and are yet to be replaced
 
+  int successors_in_doubt = 0;  // rollouts whose old replicas may yet save state that the new ones lack
+
   JobSet endings;  // of instances and versions. They are never cancelled.
   std::list<Job> recoveries;
   Job upkeep;

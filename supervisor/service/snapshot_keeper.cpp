@@ -140,8 +140,8 @@ void SnapshotKeeper::prune() {
   }));
 }
 
-Task<Snapshot> SnapshotKeeper::write(ProcessInstance& suspended, Duration warm_up, Origin origin) {
-  DumpRequest request{.origin = origin};
+Task<Snapshot> SnapshotKeeper::write(ProcessInstance& suspended, Duration warm_up, Origin origin, Inputs inputs) {
+  DumpRequest request{.origin = origin, .inputs = std::move(inputs)};
   request.info.worker = context_.config.name;
   request.info.identity = program_.identity();
   request.info.gpu_uuid = context_.place().gpu_uuid();
@@ -163,7 +163,8 @@ void SnapshotKeeper::use(const Snapshot& snapshot) {
   failures_ = 0;
 }
 
-void SnapshotKeeper::forget() {
+void SnapshotKeeper::forget(std::string why) {
+  if (!why.empty()) problem_ = std::move(why);
   id_.clear();
   pin_.reset();
 }

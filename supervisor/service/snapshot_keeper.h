@@ -26,10 +26,10 @@ class SnapshotKeeper {
   Task<WarmUp> take_turn_to_warm_up();
 
   // `origin` is kUser for `snapshot create`: Stoker never removes such a snapshot by default.
-  Task<Snapshot> write(ProcessInstance& suspended, Duration warm_up, Origin origin);
+  Task<Snapshot> write(ProcessInstance& suspended, Duration warm_up, Origin origin, Inputs inputs);
   // For a snapshot that find() or write() gave. It counts as in use until another does, or this keeper goes.
   void use(const Snapshot& snapshot);
-  void forget();
+  void forget(std::string why = {});
   // Removes, in the background, the worker's snapshots that are superseded, or else those beyond `keep_snapshots`.
   void prune();
   // Sets it aside for this host if it failed for a reason that will not pass, or has now failed several times in a row.

@@ -112,6 +112,7 @@ Json Worker::status() {
               {"failure", whole || known.failures.last.empty() ? Json() : Json(known.failures.last)},
               {"snapshot", version.launcher.snapshot_id().empty() ? Json() : Json(version.launcher.snapshot_id())},
               {"identity", version.launcher.is_prepared() ? Json(version.program->identity()) : Json()},
+              {"changed", version.launcher.last_change().empty() ? Json() : Json(version.launcher.last_change())},
               {"routes", Json::array()},
               {"regions", describe_regions(version.context)},
               {"requests", {{"running", known.seen.inside}, {"waiting", known.seen.waiting}}},

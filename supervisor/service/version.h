@@ -32,6 +32,19 @@ class Routes {
   virtual void reset() = 0;
   // Fills in `has_reference`, `lacks_snapshot` and `can_checkpoint`.
   virtual void observe(ObservedState& seen) const = 0;
+
+  // How far a successor may overlap this version's replicas.
+  enum class Overlap : uint8_t {
+    kFull,
+    kUnlessSaved,  // fully, but the program may turn out to save state as it ends
+    kProofOnly,    // the program saves state, so a successor may serve only once the replicas have ended
+    kNone,         // a replica holds a lock or a port that a successor would need
+  };
+  virtual Task<Overlap> overlap() { co_return Overlap::kFull; }
+  // Whether the worker has saved state since this instance read it.
+  virtual Task<bool> is_outdated(std::shared_ptr<Instance> /*instance*/) { co_return false; }
+  // False if changed_file() may miss a change. A restart then makes a new version.
+  virtual bool knows_its_files() const { return true; }
 };
 
 // A version's way to other devices. Until commit(), destroying it leaves the version where it was.

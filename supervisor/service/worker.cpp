@@ -71,6 +71,11 @@ Task<> Worker::resume(Exchange& exchange, Json journal) {
   } while (!journal.is_null());
 }
 
+Task<> Worker::look_for_change(Instant deadline) {
+  const std::shared_ptr<Version> version = service_.current;
+  co_await hosted(*version).launcher.look_for_change(deadline);
+}
+
 bool Worker::uses(const Place& place) const {
   return service_.state.wanted.running && std::ranges::count(placement().devices, place.key(), &Place::key) > 0;
 }

@@ -16,6 +16,8 @@ class Worker : public Controller, public Tenant {
   Task<> serve(Exchange& exchange);
   Task<> resume(Exchange& exchange, Json journal);
   Json status();
+  // Brings the status's `changed` up to date, if that can be done by the deadline.
+  Task<> look_for_change(Instant deadline);
 
   const Placement& placement() const { return *current().context.placement; }
   bool uses(const Place& place) const;

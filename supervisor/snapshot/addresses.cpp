@@ -1,6 +1,8 @@
 #include "supervisor/snapshot/addresses.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -70,6 +72,32 @@ uint16_t AddressClaims::claim_any_port() {
     if (port == 0) fail_errno("cannot find a free port");
     if (claim(formatted("port {}", port))) return port;
   }
+}
+
+bool AddressClaims::claim_lock(const FileLock& lock) {
+  const std::string what = formatted("lock {} {} {}", lock.whole_file, lock.start, lock.path);
+  if (lock.exclusive && !claimed_locks_.contains(what) && !claim(what)) return false;
+  claimed_locks_.insert(what);
+  const UniqueFd file(::open(lock.path.c_str(), O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC));
+  if (!file) return true;  // CRIU will say what is wrong
+  if (lock.whole_file)
+    return ::flock(file.get(), (lock.exclusive ? LOCK_EX : LOCK_SH) | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  const auto type = static_cast<int16_t>(lock.exclusive ? F_WRLCK : F_RDLCK);
+  struct flock range{.l_type = type, .l_whence = SEEK_SET, .l_start = lock.start, .l_len = lock.bytes};
+  return ::fcntl(file.get(), F_OFD_GETLK, &range) != 0 || range.l_type == F_UNLCK;
+}
+
+// An IPv6 address of one link cannot be tried without its interface, and fails in another way.
+bool is_address_of_this_host(std::string_view address) {
+  sockaddr_in ipv4{.sin_family = AF_INET};
+  sockaddr_in6 ipv6{.sin6_family = AF_INET6};
+  const bool is_ipv4 = address.size() == sizeof ipv4.sin_addr;
+  address.copy(reinterpret_cast<char*>(&ipv4.sin_addr), sizeof ipv4.sin_addr);
+  address.copy(reinterpret_cast<char*>(&ipv6.sin6_addr), sizeof ipv6.sin6_addr);
+  const UniqueFd probe(::socket(is_ipv4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const int result = is_ipv4 ? ::bind(probe.get(), reinterpret_cast<sockaddr*>(&ipv4), sizeof ipv4)
+                             : ::bind(probe.get(), reinterpret_cast<sockaddr*>(&ipv6), sizeof ipv6);
+  return result == 0 || errno != EADDRNOTAVAIL;
 }
 
 }  // namespace stoker

@@ -94,6 +94,10 @@ void Message::set_bytes(int field, std::string_view value) {
   fields_.push_back(std::move(replacement));
 }
 
+void Message::add_bytes(int field, std::string_view value) {
+  fields_.push_back({field, Encoding::kBytes, 0, std::string(value)});
+}
+
 void Message::erase(int field) {
   std::erase_if(fields_, [field](const Field& candidate) { return candidate.id == field; });
 }

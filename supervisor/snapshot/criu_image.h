@@ -27,6 +27,7 @@ class Message {
 
   void set_number(int field, uint64_t value);
   void set_bytes(int field, std::string_view value);
+  void add_bytes(int field, std::string_view value);  // to a repeated field
   void erase(int field);
 
   std::string encode() const;

@@ -1,73 +1,20 @@
 #include "supervisor/snapshot/dependencies.h"
 
-#include <sys/stat.h>
+#include <sys/resource.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
-#include <map>
-#include <mutex>
+#include <future>
 #include <optional>
 #include <set>
 
-#include "base/hash.h"
 #include "base/text.h"
 #include "supervisor/process/procfs.h"
-#include "supervisor/snapshot/checksum.h"
 
 namespace stoker {
 namespace {
-
-constexpr uint64_t kMaxHashedBytes = 256 * kMiB;
-
-int64_t to_ns(const timespec& time) { return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec; }
-
-// Without the checksum. Nothing if it is neither a file nor a folder.
-std::optional<FileStamp> look_at(const std::string& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0 || (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))) return std::nullopt;
-  const uint64_t bytes = S_ISREG(status.st_mode) ? status.st_size : 0;
-  return FileStamp{path, bytes, to_ns(status.st_mtim), to_ns(status.st_ctim)};
-}
-
-bool untouched(const FileStamp& then, const FileStamp& now) {
-  return then.bytes == now.bytes && then.modified_ns == now.modified_ns && then.changed_ns == now.changed_ns;
-}
-
-// Python's byte code and tools' dot files come and go without the program's changing.
-std::set<std::string> names_in(const fs::path& folder) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (!name.starts_with('.') && name != "__pycache__") names.insert(name);
-  }
-  if (error) fail("cannot read the folder {}: {}", folder.string(), error.message());
-  return names;
-}
-
-std::string compute_checksum(const FileStamp& file) {
-  if (!fs::is_directory(file.path)) return checksum_files({{file.path, file.bytes}}).front();
-  const std::set<std::string> names = names_in(file.path);
-  return hash_text(join({names.begin(), names.end()}, "/")).hex();
-}
-
-// Remembered, because on another host every file's stamp differs, and would at every recovery.
-std::string checksum_of(FileStamp file) {
-  struct Known {
-    std::mutex mutex;
-    std::map<std::string, FileStamp> files;
-  };
-  static Known& known = *new Known;  // never destroyed: a cancelled task's thread may be here at exit
-  {
-    const std::scoped_lock lock(known.mutex);
-    const auto found = known.files.find(file.path);
-    if (found != known.files.end() && untouched(found->second, file)) return found->second.checksum;
-  }
-  file.checksum = compute_checksum(file);
-  const std::scoped_lock lock(known.mutex);
-  return (known.files[file.path] = file).checksum;
-}
 
 // Links to files are followed, as a Hugging Face cache needs. Links to folders could make a circle.
 void add_named(const fs::path& path, WallClock::time_point started, std::set<std::string>& paths) {
@@ -75,7 +22,7 @@ void add_named(const fs::path& path, WallClock::time_point started, std::set<std
   if (!file) return;
   paths.insert(path);
   if (fs::is_directory(path)) {
-    for (const std::string& name : names_in(path)) {
+    for (const std::string& name : names_in(*file)) {
       if (!fs::is_symlink(path / name) || !fs::is_directory(path / name)) add_named(path / name, started, paths);
     }
   } else if (std::chrono::nanoseconds(std::min(file->modified_ns, file->changed_ns)) > started.time_since_epoch()) {
@@ -86,7 +33,7 @@ void add_named(const fs::path& path, WallClock::time_point started, std::set<std
 // Compilers' caches, such as Triton's, write a library again while a process has it mapped.
 bool maps_equal_bytes(pid_t pid, const ProcessMapping& mapping, const FileStamp& file) {
   const auto mapped = look_at(formatted("/proc/{}/map_files/{:x}-{:x}", pid, mapping.start, mapping.end));
-  return mapped && mapped->bytes == file.bytes && compute_checksum(*mapped) == checksum_of(file);
+  return mapped && mapped->bytes == file.bytes && checksum_of(*mapped) == checksum_of(file);
 }
 
 // Left out are the files that the image alone holds, and those that the process writes through its mapping.
@@ -131,7 +78,7 @@ std::vector<std::string> cpu_features() {
 }  // namespace
 
 std::vector<FileStamp> stamp_dependencies(const std::vector<fs::path>& named, const std::vector<pid_t>& pids,
-                                          WallClock::time_point started) {
+                                          WallClock::time_point started, bool quick) {
   std::set<std::string> paths;
   for (const fs::path& path : named) {
     if (!look_at(path)) fail("it depends on {}, which is no file or folder", path.string());
@@ -143,25 +90,24 @@ std::vector<FileStamp> stamp_dependencies(const std::vector<fs::path>& named, co
   for (const std::string& path : paths) {
     std::optional<FileStamp> stamp = look_at(path);
     if (!stamp) continue;
-    if (stamp->bytes <= kMaxHashedBytes) stamp->checksum = checksum_of(*stamp);
+    stamp->checksum = quick ? quick_checksum_of(*stamp) : checksum_of(*stamp);
     stamps.push_back(std::move(*stamp));
   }
   return stamps;
 }
 
-std::string how_changed(const FileStamp& stamp) {
-  const std::optional<FileStamp> now = look_at(stamp.path);
-  if (!now) return "is gone";
-  if (untouched(stamp, *now)) return {};
-  if (stamp.bytes != now->bytes) return "has changed";
-  if (stamp.checksum.empty()) {
-    return stamp.modified_ns == now->modified_ns ? "" : "has another modification time, and is too large to compare";
-  }
-  try {
-    return stamp.checksum == checksum_of(*now) ? "" : "has changed";
-  } catch (const std::runtime_error& error) {
-    return formatted("cannot be checked: {}", error.what());
-  }
+// On a thread of its own, because a priority that has been lowered cannot be raised again.
+std::vector<FileStamp> with_checksums(std::vector<FileStamp> stamps) {
+  std::async(std::launch::async, [&stamps] {
+    constexpr int kLowest = 19;
+    ::setpriority(PRIO_PROCESS, ::gettid(), kLowest);
+    for (FileStamp& stamp : stamps) {
+      if (!stamp.checksum.empty() || !is_untouched(stamp)) continue;
+      std::string checksum = checksum_of(stamp);
+      if (is_untouched(stamp)) stamp.checksum = std::move(checksum);
+    }
+  }).get();
+  return stamps;
 }
 
 const HostFacts& this_host() {

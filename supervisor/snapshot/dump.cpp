@@ -1,5 +1,7 @@
 #include "supervisor/snapshot/dump.h"
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +12,7 @@
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/checksum.h"
 #include "supervisor/snapshot/criu.h"
+#include "supervisor/snapshot/criu_image.h"
 #include "supervisor/snapshot/dependencies.h"
 #include "supervisor/snapshot/folders.h"
 #include "supervisor/snapshot/forked.h"
@@ -36,6 +39,27 @@ std::vector<pid_t> whole_tree(const Sandbox& sandbox) {
   return tree;
 }
 
+// A restored copy is not watched, and the watcher's filter would fail every call that it used to report.
+void stop_reporting_accesses(const fs::path& image) {
+  constexpr int kFilters = 1, kProgram = 1;  // field numbers of CRIU's messages
+  CriuImage seccomp = CriuImage::read(image / "seccomp.img");
+  for (Message& entry : seccomp.entries) {
+    std::vector<Message> filters = entry.messages(kFilters);
+    entry.erase(kFilters);
+    for (Message& filter : filters) {
+      std::vector<sock_filter> steps(filter.bytes(kProgram).size() / sizeof(sock_filter));
+      const size_t bytes =
+          filter.bytes(kProgram).copy(reinterpret_cast<char*>(steps.data()), steps.size() * sizeof(sock_filter));
+      for (sock_filter& step : steps) {
+        if (step.code == (BPF_RET | BPF_K) && step.k == SECCOMP_RET_USER_NOTIF) step.k = SECCOMP_RET_ALLOW;
+      }
+      filter.set_bytes(kProgram, {reinterpret_cast<const char*>(steps.data()), bytes});
+      entry.add_bytes(kFilters, filter.encode());
+    }
+  }
+  seccomp.write(image / "seccomp.img");
+}
+
 // What a dump's threads share with its task, and keep if the task is cancelled.
 struct Dump {
   // While the processes live.
@@ -48,11 +72,34 @@ struct Dump {
     for (const pid_t pid : pids) {
       manifest.processes.push_back({inner_pid(pid), name_of(pid), std::ranges::count(request.gpu_pids, pid) > 0});
     }
-    manifest.files = stamp_dependencies(request.depends_on, pids, started);
+    manifest.temporary = request.inputs.temporary;
+    manifest.locks = file_locks(pids);
+    std::erase_if(manifest.locks, [this](const FileLock& lock) {
+      return is_private(manifest, lock.path) || lock.path.ends_with(" (deleted)");
+    });
+    list_files(request, pids, started);
     disarm_forked_children(pids, request.gpu_pids);
     memory_bytes = anonymous_bytes(pids);
     draft.emplace(store, memory_bytes);
     record_origin(draft->folder(), request.origin);
+  }
+
+  // A file that is in the middle of a transaction counts even in a cache.
+  void list_files(const DumpRequest& request, const std::vector<pid_t>& pids, WallClock::time_point started) {
+    std::vector<FileStamp>& files = manifest.files = stamp_dependencies(request.depends_on, pids, started);
+    std::erase_if(files, [this](const FileStamp& file) { return is_private(manifest, file.path); });
+    files.insert(files.end(), request.inputs.files.begin(), request.inputs.files.end());
+    for (const FileLock& lock : manifest.locks) {
+      constexpr int64_t kSqliteIdleLock = 128;  // the one byte of a -shm file that is locked between transactions
+      const bool in_use = lock.exclusive || (lock.path.ends_with("-shm") && lock.start != kSqliteIdleLock);
+      std::optional<FileStamp> file = in_use && !lock.whole_file ? look_at(lock.path) : std::nullopt;
+      if (!file) continue;
+      file->checksum = checksum_of(*file);
+      files.push_back(std::move(*file));
+    }
+    const auto key = [](const FileStamp& file) { return std::tie(file.path, file.kind); };
+    std::ranges::stable_sort(files, {}, key);
+    files.erase(std::ranges::unique(files, {}, key).begin(), files.end());
   }
 
   // Once CRIU has ended them.
@@ -60,7 +107,10 @@ struct Dump {
     const fs::path image = draft->image();
     fs::remove(image / "stats-dump");
     extract_memory(image);
-    manifest.shared_files = save_shared_files(shm, image);
+    stop_reporting_accesses(image);
+    manifest.shared_files = save_shared_files(shm, manifest.temporary, image);
+    std::error_code left_as_by_a_crash;
+    for (const std::string& path : manifest.temporary) fs::remove_all(path, left_as_by_a_crash);
     manifest.parts = describe_parts(image);
     manifest.created = WallClock::now();
     const auto pin = std::make_shared<UniqueFd>(pin_folder(draft->folder()));  // before a prune can see it

@@ -6,6 +6,8 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include <list>
+#include <mutex>
 #include <thread>
 
 #include "base/error.h"
@@ -103,10 +105,28 @@ std::string read_document(const fs::path& file, std::string_view what) {
   return read_file(file);
 }
 
+// A manifest may list ten thousand inputs, and a recovery must not wait while it is parsed once more.
+Manifest parse_or_recall(std::string_view text) {
+  struct Recent {
+    std::mutex mutex;
+    std::list<std::pair<Digest, Manifest>> manifests;  // the latest first
+  };
+  constexpr size_t kMostRecent = 32;
+  static Recent& recent = *new Recent;  // never destroyed: a cancelled task's thread may be here at exit
+  const Digest digest = hash_text(text);
+  const std::scoped_lock lock(recent.mutex);
+  const auto found =
+      std::ranges::find_if(recent.manifests, [&digest](const auto& each) { return each.first == digest; });
+  if (found != recent.manifests.end()) return found->second;
+  recent.manifests.emplace_front(digest, parse_manifest(text));
+  if (recent.manifests.size() > kMostRecent) recent.manifests.pop_back();
+  return recent.manifests.front().second;
+}
+
 Manifest read_manifest(const fs::path& folder) {
   const std::string text = read_document(folder / kManifestFile, "its manifest");
   if (const std::string reason = why_untrusted(folder / kImageFolder); !reason.empty()) throw Error(reason);
-  Manifest manifest = parse_manifest(text);
+  Manifest manifest = parse_or_recall(text);
   if (manifest.id != folder.filename()) fail("its manifest is that of snapshot {}", manifest.id);
   return manifest;
 }
@@ -277,7 +297,7 @@ std::optional<Snapshot> Draft::try_publish(std::string_view manifest_text) {
   if (is_there(regions())) seal_files_in(regions());
   write_file_atomically(folder_ / kManifestFile, manifest_text);
 
-  Snapshot snapshot = describe(parse_manifest(manifest_text), folder_);
+  Snapshot snapshot = describe(parse_or_recall(manifest_text), folder_);
   snapshot.path = folder_.parent_path() / snapshot.id;
   if (!move_folder(folder_, snapshot.path)) return std::nullopt;
   folder_.clear();

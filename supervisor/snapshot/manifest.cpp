@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "base/units.h"
 
 namespace stoker {
@@ -29,7 +30,12 @@ void keys(auto& io, Part& part) { io("name", part.name)("bytes", part.bytes)("ch
 
 void keys(auto& io, FileStamp& file) {
   io("path", file.path)("bytes", file.bytes)("modified_ns", file.modified_ns)("changed_ns", file.changed_ns);
-  io("checksum", file.checksum);
+  io("checksum", file.checksum)("inode", file.inode)("kind", file.kind)("ignored", file.ignored);
+}
+
+void keys(auto& io, FileLock& lock) {
+  io("path", lock.path)("whole_file", lock.whole_file)("exclusive", lock.exclusive)("start", lock.start);
+  io("bytes", lock.bytes);
 }
 
 void keys(auto& io, ProcessRecord& process) {
@@ -37,7 +43,8 @@ void keys(auto& io, ProcessRecord& process) {
 }
 
 void keys(auto& io, SharedFile& file) {
-  io("path", file.path)("mode", file.mode)("user", file.user)("group", file.group)("part", file.part);
+  io("path", file.path)("mode", file.mode)("user", file.user)("group", file.group)("part", file.part)("link",
+                                                                                                      file.link);
 }
 
 void keys(auto& io, SavedRegion& region) {
@@ -67,6 +74,7 @@ void keys(auto& io, Manifest& manifest) {
   io("uses_library", info.uses_library)("gpu_bytes", info.gpu_bytes)("visible_gpus", info.visible_gpus);
   io("wiring", manifest.wiring)("processes", manifest.processes)("files", manifest.files);
   io("shared_files", manifest.shared_files)("parts", manifest.parts)("credentials", manifest.credentials);
+  io("temporary", manifest.temporary)("locks", manifest.locks);
 }
 
 class Writer {
@@ -89,6 +97,8 @@ class Writer {
   static Json write(Number& value) {
     return value;
   }
+
+  static Json write(FileStamp::Kind& kind) { return kStampKindNames.at(static_cast<size_t>(kind)); }
 
   static Json write(Duration& value) { return std::chrono::floor<milliseconds>(value).count(); }
 
@@ -158,6 +168,14 @@ class Reader {
   void read(const Json& json, bool& value) const {
     require(json.is_boolean());
     value = json.get<bool>();
+  }
+
+  void read(const Json& json, FileStamp::Kind& kind) const {
+    std::string name;
+    read(json, name);
+    const auto* found = std::ranges::find(kStampKindNames, name);
+    require(found != kStampKindNames.end());
+    kind = static_cast<FileStamp::Kind>(found - kStampKindNames.begin());
   }
 
   void read(const Json& json, Duration& value) const {
@@ -272,6 +290,16 @@ uint64_t region_bytes(const std::vector<SavedRegion>& regions) {
   uint64_t bytes = 0;
   for (const SavedRegion& region : regions) bytes += region.bytes;
   return bytes;
+}
+
+// A folder in the host's /dev/shm stays visible to every copy.
+bool is_private(const Manifest& manifest, std::string_view path) {
+  constexpr std::string_view kShm = "/dev/shm/";
+  const size_t slash = path.find('/', kShm.size());
+  std::error_code missing;
+  if (path.starts_with(kShm))
+    return slash == std::string_view::npos || !fs::is_directory(path.substr(0, slash), missing);
+  return std::ranges::any_of(manifest.temporary, [path](const std::string& own) { return has_path_prefix(path, own); });
 }
 
 bool has_region(const Manifest& manifest, std::string_view name) {

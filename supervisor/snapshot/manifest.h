@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -14,6 +15,7 @@
 #include "base/json_fwd.h"
 #include "supervisor/process/account.h"
 #include "supervisor/process/launch.h"
+#include "supervisor/process/procfs.h"
 
 // What a snapshot says about itself. docs/snapshots.md describes the file.
 
@@ -27,6 +29,9 @@ using Identity = std::map<std::string, std::string>;
 
 // The name in an identity that says, as Launch::user does, whom the worker runs as.
 inline constexpr const char* kUserName = "user";
+
+// In an identity, an inherited variable is this sign and its name, with the hash of its value.
+inline constexpr char kVariableSign = '$';
 
 struct RegionSize {
   std::string name;
@@ -48,15 +53,31 @@ struct SnapshotInfo {
   uint64_t gpu_bytes = 0;     // of GPU memory that a restore needs beyond the regions; 0 if unknown
 };
 
-// A file outside the snapshot that it depends on.
+// A path outside the snapshot that it depends on.
 struct FileStamp {
+  // What about the path must stay as it was.
+  enum class Kind : uint8_t {
+    kContents,  // a file's bytes, or a folder's names
+    kExists,    // that it is there, and for a folder its real path
+    kMissing,   // that it is not there
+    kLink,      // where it leads
+    kModules,   // the names of the Python modules and packages in a folder
+  };
+
   std::string path;
   uint64_t bytes = 0;
   int64_t modified_ns = 0;
   int64_t changed_ns = 0;
-  std::string checksum;  // empty for a file so large that it goes by size and modification time
-  static auto fields(auto& m) { return std::tie(m.path, m.bytes, m.modified_ns, m.changed_ns, m.checksum); }
+  std::string checksum;  // 0.1.0 left it empty for a large file, which then goes by size and modification time
+  uint64_t inode = 0;
+  Kind kind = Kind::kContents;
+  std::vector<std::string> ignored;  // patterns of a folder's entries that do not count
+  static auto fields(auto& m) {
+    return std::tie(m.path, m.bytes, m.modified_ns, m.changed_ns, m.checksum, m.inode, m.kind, m.ignored);
+  }
 };
+
+inline constexpr std::array<std::string_view, 5> kStampKindNames{"contents", "exists", "missing", "link", "modules"};
 
 struct ProcessRecord {
   pid_t pid = 0;  // inside the sandbox
@@ -77,13 +98,14 @@ struct HostFacts {
   std::string kernel;
 };
 
-// An entry of the sandbox's /dev/shm. Hard links name the same part, and a folder names none.
+// An entry of the sandbox's /dev/shm. Hard links name the same part, and a folder or a symbolic link names none.
 struct SharedFile {
   std::string path;  // relative
   uint32_t mode = 0;
   uint32_t user = 0;
   uint32_t group = 0;
   std::string part;
+  std::string link;  // where a symbolic link leads
 };
 
 struct Manifest {
@@ -97,7 +119,9 @@ struct Manifest {
   std::vector<FileStamp> files;
   std::vector<SharedFile> shared_files;
   std::vector<Part> parts;
-  Credentials credentials;  // of the main process
+  Credentials credentials;             // of the main process
+  std::vector<std::string> temporary;  // paths of which each copy has its own; see shared_files.h
+  std::vector<FileLock> locks;         // on files that other processes can reach
 };
 
 // A region whose bytes came with a snapshot. They may come later than the snapshot, so the manifest does not list them.
@@ -111,6 +135,8 @@ struct SavedRegion {
 bool is_snapshot_id(std::string_view text);
 uint64_t image_bytes(const Manifest& manifest);
 uint64_t region_bytes(const std::vector<SavedRegion>& regions);
+// Whether each copy has its own file at that path.
+bool is_private(const Manifest& manifest, std::string_view path);
 bool has_region(const Manifest& manifest, std::string_view name);
 
 // The file's text, which holds its own checksum.

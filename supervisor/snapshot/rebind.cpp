@@ -1,17 +1,22 @@
 #include "supervisor/snapshot/rebind.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/stat.h>
 
+#include <array>
 #include <map>
 #include <set>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "ipc/preload_protocol.h"
 #include "supervisor/snapshot/addresses.h"
 #include "supervisor/snapshot/criu_image.h"
+#include "supervisor/snapshot/shared_files.h"
+#include "supervisor/snapshot/stamps.h"
 
 namespace stoker {
 namespace {
@@ -21,8 +26,9 @@ using namespace std::string_view_literals;
 // Field numbers of CRIU's messages.
 constexpr int kFileId = 2, kRegularFile = 3, kInetSocket = 4, kUnixSocket = 16;
 constexpr int kOpenFlags = 2, kPosition = 3, kPath = 6, kSize = 8, kMode = 10;
-constexpr int kProtocol = 5, kTcpState = 6, kOwnPort = 7, kPeerPort = 8, kShutdown = 19;
-constexpr int kUnixFlags = 6, kName = 11, kNameFolder = 14, kNameDeleted = 15;
+constexpr int kSocketInode = 2;
+constexpr int kProtocol = 5, kTcpState = 6, kOwnPort = 7, kPeerPort = 8, kOwnAddress = 11, kShutdown = 19;
+constexpr int kUnixState = 4, kUnixFlags = 6, kName = 11, kNameFolder = 14, kNameDeleted = 15;
 constexpr int kRemappedId = 1;
 
 // Calls `change` on each file of one kind, with the file's id.
@@ -46,8 +52,10 @@ std::set<uint64_t> nameless_files(const fs::path& image) {
 
 bool is_log(const Message& file) {
   const uint64_t flags = file.number(kOpenFlags);
-  const bool written_at_end = (flags & O_ACCMODE) == O_WRONLY && file.number(kPosition) == file.number(kSize);
   const std::string_view path = file.bytes(kPath);
+  const bool only_written = (flags & O_ACCMODE) == O_WRONLY ||
+                            ((flags & O_ACCMODE) == O_RDWR && is_log_name(fs::path(path).filename().native()));
+  const bool written_at_end = only_written && file.number(kPosition) == file.number(kSize);
   const bool on_disk = !path.starts_with("/dev/") && !path.starts_with("/proc/") && !path.starts_with("/sys/");
   return S_ISREG(file.number(kMode)) && on_disk && ((flags & O_APPEND) != 0 || written_at_end);
 }
@@ -58,10 +66,29 @@ void as_worker(const Manifest& manifest, const std::function<void()>& work) {
   with_file_rights_of(manifest.credentials, work);
 }
 
-void reopen_logs(const Manifest& manifest, CriuImage& table, const std::set<uint64_t>& nameless) {
+// SQLite removes a database's -wal and -shm files when its last user closes it. Given blank ones, a connection rebuilds
+// its index and reads the database afresh, as a new connection would.
+void recreate_sqlite_file(const Manifest& manifest, const Message& file) {
+  const std::string path(file.bytes(kPath));
+  const bool is_index = path.ends_with("-shm");
+  if ((!is_index && !path.ends_with("-wal")) || fs::exists(path) || !fs::exists(path.substr(0, path.rfind('-'))))
+    return;
+  as_worker(manifest, [&] {
+    const UniqueFd blank = open_file(path, O_RDWR | O_CREAT, file.number(kMode) & ACCESSPERMS);
+    if (is_index && ::posix_fallocate(blank.get(), 0, static_cast<off_t>(file.number(kSize))) != 0)
+      fail("cannot write {}", path);
+  });
+}
+
+// A file that is open for writing has either been compared as an input, or is a cache that others write to as well.
+void reopen_written_files(const Manifest& manifest, CriuImage& table, const std::set<uint64_t>& nameless) {
   change_each(table, kRegularFile, [&](Message& file, uint64_t id) {
-    if (!is_log(file) || nameless.contains(id)) return;
     const fs::path path = file.bytes(kPath);
+    if (nameless.contains(id) || is_private(manifest, path.native())) return;
+    recreate_sqlite_file(manifest, file);
+    const bool was_log = is_log(file);
+    if ((file.number(kOpenFlags) & O_ACCMODE) != O_RDONLY) file.erase(kSize);
+    if (!was_log) return;
     if (!fs::exists(path)) {
       as_worker(manifest, [&] {
         fs::create_directories(path.parent_path());
@@ -69,8 +96,72 @@ void reopen_logs(const Manifest& manifest, CriuImage& table, const std::set<uint
       });
     }
     file.set_number(kOpenFlags, file.number(kOpenFlags) | O_APPEND);
-    file.erase(kSize);
   });
+}
+
+// Every copy mounts its own temporary file or folder over the same empty one, which stays.
+void make_mount_points(const Manifest& manifest, const UniqueFd& shm) {
+  for (size_t i = 0; i < manifest.temporary.size(); ++i) {
+    const fs::path path = manifest.temporary[i];
+    const bool is_folder = fs::is_directory(path_of(shm) / place_of_temporary(i).filename());
+    as_worker(manifest, [&] {
+      fs::create_directories(path.parent_path());
+      const int result = is_folder ? ::mkdir(path.c_str(), 0700) : ::mknod(path.c_str(), S_IFREG | 0600, 0);
+      if (result != 0 && errno != EEXIST) fail_errno("cannot create {}", path.string());
+    });
+  }
+}
+
+// Tells the preloaded library in the copy which listeners have moved. See ipc/preload_protocol.h.
+class Redirections {
+ public:
+  explicit Redirections(const UniqueFd& shm) : shm_(path_of(shm)) {}
+
+  void require_for(const Message& listener, const std::string& address) const {
+    if (fs::exists(inside(kListenersFolder) / std::to_string(listener.number(kSocketInode)))) return;
+    throw Occupied(formatted("{} is in use, and the program does not connect through the C library", address));
+  }
+
+  void add_port(uint64_t from, uint16_t to) { links_[formatted("port-{}", from)] = std::to_string(to); }
+
+  void add_name(const std::string& from, std::string to) {
+    std::string link = "name-";
+    for (const unsigned char byte : from.front() == '\0' ? from : from.substr(0, from.find('\0')))
+      link += formatted("{:02x}", byte);
+    if (to.front() == '\0') to.front() = '@';
+    links_[link] = to.substr(0, to.find('\0'));
+  }
+
+  void publish() const {
+    if (!fs::exists(inside(kOwnFolder))) return;
+    fs::create_directory(inside(kMovedFolder), inside(kOwnFolder));
+    for (const auto& [link, target] : links_) fs::create_symlink(target, inside(kMovedFolder) / link);
+  }
+
+ private:
+  fs::path inside(const fs::path& path) const { return shm_ / path.lexically_relative("/dev/shm"); }
+
+  fs::path shm_;
+  std::map<std::string, std::string> links_;
+};
+
+// As inet_ntop() writes it. CRIU would bind a socket to an address that this host lacks, where nothing could reach it.
+std::string checked_address_of(const Message& socket) {
+  std::vector<uint32_t> words;
+  for (const uint64_t word : socket.numbers(kOwnAddress)) words.push_back(static_cast<uint32_t>(word));
+  if (words.size() != 1 && words.size() != 4) return {};
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  ::inet_ntop(words.size() == 1 ? AF_INET : AF_INET6, words.data(), text.data(), text.size());
+  if (!is_address_of_this_host({reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint32_t)})) {
+    fail("it has a socket at {}, which is no address of this host", text.data());
+  }
+  return text.data();
+}
+
+// Whether others may have been told of this listener, so that it is of no use at another port.
+bool is_public(const std::string& address, uint64_t port) {
+  const bool on_loopback = address.starts_with("127.") || address.starts_with("::ffff:127.") || address == "::1";
+  return !on_loopback && !is_ephemeral_port(port);
 }
 
 // The program finds such a socket hung up, as if its peer had left.
@@ -83,7 +174,9 @@ void disconnect(Message& socket) {
 
 // `moves` comes with the ports that are already settled. A connection's own port always moves, because the same pair of
 // ports may be in use by another copy, or be lingering after a dead one.
-void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressClaims& claims) {
+void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressClaims& claims,
+                Redirections& redirections) {
+  const std::map<uint64_t, uint16_t> settled = moves;
   std::set<std::pair<uint64_t, uint64_t>> ends;
   for (const Message& file : table.entries) {
     const Message socket = file.message(kInetSocket);
@@ -101,15 +194,25 @@ void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressCla
     const uint64_t own = socket.number(kOwnPort);
     const uint64_t peer = socket.number(kPeerPort);
     if (peer != 0 && !ends.contains({peer, own})) return disconnect(socket);
+    const std::string address = checked_address_of(socket);
+    if (socket.number(kTcpState) == TCP_LISTEN && moved(own) != own) {
+      if (!settled.contains(own)) {
+        if (is_public(address, own)) throw Occupied(formatted("its port {} is in use", own));
+        redirections.require_for(socket, formatted("its port {}", own));
+      }
+      redirections.add_port(own, moved(own));
+    }
     socket.set_number(kOwnPort, moved(own));
     socket.set_number(kPeerPort, moved(peer));
   });
 }
 
 // The driver's name never stays: it is made of numbers that a new process may come to have, whose cuInit would fail.
+bool is_drivers(const std::string& name) { return name.starts_with("\0cuda-uvmfd-"sv); }
+
 bool can_keep(const Manifest& manifest, const std::string& name, AddressClaims& claims) {
-  if (name.starts_with("/dev/shm/")) return true;
-  if (name.starts_with("\0cuda-uvmfd-"sv) || !claims.claim_name(name)) return false;
+  if (is_private(manifest, name.c_str())) return true;
+  if (is_drivers(name) || !claims.claim_name(name)) return false;
   if (name.front() != '/') return true;
   const fs::path folder = fs::path(name.c_str()).parent_path();
   if (!fs::exists(folder)) as_worker(manifest, [&folder] { fs::create_directories(folder); });
@@ -122,7 +225,7 @@ std::string fresh_name(bool abstract) {
   return abstract ? '\0' + unique : "/dev/shm/." + unique + '\0';
 }
 
-void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claims) {
+void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claims, Redirections& redirections) {
   std::map<std::string, std::string> moves;
   change_each(table, kUnixSocket, [&](Message& socket, uint64_t /*id*/) {
     const std::string name(socket.bytes(kName));
@@ -130,6 +233,11 @@ void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claim
     if (name.empty() || is_outsiders || socket.number(kNameDeleted) != 0) return;
     if (!moves.contains(name)) moves[name] = can_keep(manifest, name, claims) ? name : fresh_name(name.front() == '\0');
     if (moves[name] == name) return;
+    if (socket.number(kUnixState) == TCP_LISTEN && !is_drivers(name)) {
+      redirections.require_for(
+          socket, "its socket " + (name.front() == '\0' ? '@' + name.substr(1) : std::string(name.c_str())));
+      redirections.add_name(name, moves[name]);
+    }
     socket.set_bytes(kName, moves[name]);
     socket.erase(kNameFolder);
   });
@@ -138,11 +246,15 @@ void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claim
 }  // namespace
 
 std::vector<UniqueFd> rebind_files(const Manifest& manifest, const fs::path& image, const fs::path& into,
-                                   uint16_t port) {
+                                   const UniqueFd& shm, uint16_t port) {
   CriuImage table = CriuImage::read(image / into.filename());
-  reopen_logs(manifest, table, nameless_files(image));
+  reopen_written_files(manifest, table, nameless_files(image));
+  make_mount_points(manifest, shm);
 
   AddressClaims claims;
+  for (const FileLock& lock : manifest.locks) {
+    if (!claims.claim_lock(lock)) throw Occupied(formatted("another process holds its lock on {}", lock.path));
+  }
   if (!manifest.wiring.private_network) {
     std::map<uint64_t, uint16_t> settled;
     if (manifest.info.port != 0) {
@@ -150,8 +262,10 @@ std::vector<UniqueFd> rebind_files(const Manifest& manifest, const fs::path& ima
       if (!claims.claim_port(port)) fail("port {} is in use", port);
       settled[manifest.info.port] = port;
     }
-    move_ports(table, std::move(settled), claims);
-    move_names(manifest, table, claims);
+    Redirections redirections(shm);
+    move_ports(table, std::move(settled), claims, redirections);
+    move_names(manifest, table, claims, redirections);
+    redirections.publish();
   }
   table.write(into);
   return claims.release();

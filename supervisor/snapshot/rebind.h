@@ -7,16 +7,25 @@
 
 namespace stoker {
 
+// Another process has a lock or an address that the snapshot needs. That says nothing against the snapshot.
+class Occupied : public Error {
+ public:
+  explicit Occupied(const std::string& reason) : Error(reason) {}
+};
+
 // Writes to `into` the image's table of open files, changed so that this copy can run beside others, and after the
 // world has moved on:
 //
 // - The remembered port becomes `port`. Other listeners keep their port or name if it is free, and otherwise get a new
-//   one. Connections between the processes follow them, and connections to the outside are closed.
+//   one, to which the preloaded library redirects the program. Connections between the processes follow them, and
+//   connections to the outside are closed.
 // - Logs are appended to, whatever their length now, and are created if they have gone.
+// - The temporary files, which have been restored into `shm`, get places to be mounted at.
 //
-// The descriptors keep other restores away from the chosen ports and names. Hold them until this one has ended.
+// The descriptors keep other restores away from the chosen ports, names and locks. Hold them until this one has ended.
+// Throws Occupied if a lock is held, or if the address of a listener that cannot move is taken.
 std::vector<UniqueFd> rebind_files(const Manifest& manifest, const fs::path& image, const fs::path& into,
-                                   uint16_t port);
+                                   const UniqueFd& shm, uint16_t port);
 
 // CRIU opens files again by name, as root. Throws an Error if a link has led it to one that `table` does not list, for
 // processes of another user must not get that.

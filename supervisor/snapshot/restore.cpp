@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "base/hash.h"
 #include "supervisor/async/wait.h"
@@ -52,8 +53,21 @@ struct Restore {
     for (const Part& part : parts) {
       if (part.name != kFileTable) fs::create_symlink(image() / part.name, view() / part.name);
     }
-    claims = rebind_files(manifest, image(), view() / kFileTable, port);
+    rebind(port);
     write_all(open_file(view() / kHoldFile, O_WRONLY | O_CREAT | O_EXCL, 0700).get(), kHoldScript, kHoldFile);
+  }
+
+  // What is in the way may be a predecessor whose last processes are still dying.
+  void rebind(uint16_t port) {
+    for (const Instant deadline = after(std::chrono::seconds(1));;) {
+      try {
+        claims = rebind_files(snapshot.manifest, image(), view() / kFileTable, shm, port);
+        return;
+      } catch (const Occupied&) {
+        if (Clock::now() > deadline) throw;
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      }
+    }
   }
 
   // While CRIU holds the processes. It is among `pids` too.
@@ -156,6 +170,7 @@ Task<std::unique_ptr<Sandbox>> bring_back(std::shared_ptr<Restore> restore, Phas
 
   Task<> preparing = in_thread([restore, port] { restore->prepare(port); });
   co_await preparing;
+  for (size_t i = 0; i < manifest.temporary.size(); ++i) sandbox->mount(place_of_temporary(i), manifest.temporary[i]);
   phases.end("verify");
 
   CriuRestore run(*sandbox, criu, *restore);
@@ -182,6 +197,7 @@ Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot sn
   std::unique_ptr<Sandbox> sandbox;
   RestoreRecord record{.time = WallClock::now()};
   bool corrupt = false;
+  bool occupied = false;
   try {
     sandbox = co_await bring_back(restore, phases, port);
   } catch (const CorruptImage& error) {
@@ -189,6 +205,7 @@ Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot sn
     corrupt = true;
   } catch (const std::exception& error) {
     record.error = error.what();
+    occupied = dynamic_cast<const Occupied*>(&error) != nullptr;
   }
   record.took = Clock::now() - start;
   Task<> concluding = in_thread([=] { restore->conclude(store, record, corrupt); });
@@ -196,6 +213,7 @@ Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot sn
   phases.end("criu");
 
   if (corrupt) throw CorruptImage(record.error);
+  if (occupied) throw Occupied(record.error);
   if (!sandbox) throw Error(record.error);
   co_return sandbox;
 }

@@ -9,6 +9,7 @@
 #include "base/phases.h"
 #include "supervisor/async/task.h"
 #include "supervisor/process/sandbox.h"
+#include "supervisor/snapshot/rebind.h"
 #include "supervisor/snapshot/store.h"
 
 namespace stoker {
@@ -20,7 +21,7 @@ namespace stoker {
 // If the snapshot remembers a port (SnapshotInfo::port), the copy listens on `port` instead.
 //
 // A bad-input Error means that the image is corrupt, and it has been set aside. After any other Error another try may
-// work. The outcome is added to the snapshot's history.
+// work; Occupied says that another process is in the way. The outcome is added to the snapshot's history.
 Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot snapshot, Phases& phases,
                                                 uint16_t port = 0);
 

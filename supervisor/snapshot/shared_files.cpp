@@ -53,35 +53,70 @@ void copy_keeping_holes(const fs::path& from, const fs::path& to) {
   if (errno != ENXIO) fail_errno("cannot read {}", from.string());
 }
 
-}  // namespace
+class Saver {
+ public:
+  explicit Saver(fs::path image) : image_(std::move(image)) {}
 
-std::vector<SharedFile> save_shared_files(const UniqueFd& shm, const fs::path& image) {
-  std::vector<SharedFile> files;
-  std::map<ino_t, std::string> parts;
-  std::vector<fs::path> folders{""};
-  for (size_t next = 0; next < folders.size(); ++next) {
-    const UniqueFd folder = pin_path(shm, folders[next]);
-    if (!folder || !S_ISDIR(status_of(folder).st_mode)) fail("/dev/shm/{} has changed", folders[next].string());
-    for (const fs::directory_entry& listed : fs::directory_iterator(path_of(folder))) {
-      const UniqueFd entry = pin(folder, listed.path().filename());
-      if (!entry) continue;
-      const struct stat status = status_of(entry);
-      SharedFile file{folders[next] / listed.path().filename(), status.st_mode & ALLPERMS, status.st_uid,
-                      status.st_gid};
-      if (file.path.size() >= PATH_MAX) fail("/dev/shm has a path that is too long");
-      if (S_ISREG(status.st_mode)) {
-        const auto [part, is_new] = parts.try_emplace(status.st_ino, formatted("shm-{}.bin", parts.size()));
-        if (is_new) copy_keeping_holes(path_of(entry), image / part->second);
-        file.part = part->second;
-      } else if (S_ISDIR(status.st_mode)) {
-        folders.emplace_back(file.path);
-      } else {
-        continue;
+  // Saves the entry `name` of `root`, and all that is under it, as `saved_as` in /dev/shm.
+  void add_tree(const UniqueFd& root, const fs::path& name, const fs::path& saved_as) {
+    std::vector<fs::path> below{""};
+    for (size_t next = 0; next < below.size(); ++next) {
+      const fs::path inner = below[next];
+      const UniqueFd entry = pin_path(root, next == 0 ? name : name / inner);
+      if (!entry || !add(entry, next == 0 ? saved_as : saved_as / inner)) continue;
+      for (const fs::directory_entry& listed : fs::directory_iterator(path_of(entry))) {
+        below.push_back(inner / listed.path().filename());
       }
-      files.push_back(std::move(file));
     }
   }
-  return files;
+
+  std::vector<SharedFile> files;
+
+ private:
+  // True for a folder.
+  bool add(const UniqueFd& entry, const fs::path& path) {
+    const struct stat status = status_of(entry);
+    SharedFile file{path, status.st_mode & ALLPERMS, status.st_uid, status.st_gid};
+    if (file.path.size() >= PATH_MAX) fail("/dev/shm or a temporary folder has a path that is too long");
+    if (S_ISREG(status.st_mode)) {
+      const auto [part, is_new] =
+          parts_.try_emplace({status.st_dev, status.st_ino}, formatted("shm-{}.bin", parts_.size()));
+      if (is_new) copy_keeping_holes(path_of(entry), image_ / part->second);
+      file.part = part->second;
+    } else if (S_ISLNK(status.st_mode)) {
+      file.link.resize(PATH_MAX);
+      const ssize_t length = ::readlinkat(entry.get(), "", file.link.data(), file.link.size());
+      if (length <= 0) fail_errno("cannot read the link {}", file.path);
+      file.link.resize(length);
+    } else if (!S_ISDIR(status.st_mode)) {
+      return false;
+    }
+    files.push_back(std::move(file));
+    return S_ISDIR(status.st_mode);
+  }
+
+  fs::path image_;
+  std::map<std::pair<dev_t, ino_t>, std::string> parts_;
+};
+
+}  // namespace
+
+fs::path place_of_temporary(size_t index) { return formatted("/dev/shm/.stoker-temporary-{}", index); }
+
+std::vector<SharedFile> save_shared_files(const UniqueFd& shm, const std::vector<std::string>& temporary,
+                                          const fs::path& image) {
+  Saver saver(image);
+  for (const fs::directory_entry& listed : fs::directory_iterator(path_of(shm))) {
+    saver.add_tree(shm, listed.path().filename(), listed.path().filename());
+  }
+  for (size_t i = 0; i < temporary.size(); ++i) {
+    const fs::path path = temporary[i];
+    const size_t before = saver.files.size();
+    saver.add_tree(open_file(path.parent_path(), O_PATH | O_DIRECTORY), path.filename(),
+                   place_of_temporary(i).filename());
+    if (saver.files.size() == before || !saver.files[before].link.empty()) fail("{} has changed", temporary[i]);
+  }
+  return std::move(saver.files);
 }
 
 // No process is in the sandbox yet, so only the host's folders can be in the way.
@@ -89,18 +124,21 @@ void restore_shared_files(const std::vector<SharedFile>& files, const fs::path& 
   std::map<std::string, fs::path> restored;
   for (const SharedFile& file : files) {
     const fs::path folder = fs::path(file.path).parent_path();
-    if (!pin_path(shm, folder)) {
+    if (const UniqueFd place = pin_path(shm, folder); !place || !S_ISDIR(status_of(place).st_mode)) {
       fail("cannot restore /dev/shm/{}: this host has a folder of its own in that place", file.path);
     }
     const fs::path path = path_of(shm) / file.path;
-    if (file.part.empty()) {
+    if (!file.link.empty()) {
+      fs::create_symlink(file.link, path);
+    } else if (file.part.empty()) {
       if (!fs::create_directory(path)) continue;
     } else if (const auto [first, is_new] = restored.try_emplace(file.part, path); is_new) {
       copy_keeping_holes(image / file.part, path);
     } else {
       fs::create_hard_link(first->second, path);
     }
-    if (::chown(path.c_str(), file.user, file.group) != 0 || ::chmod(path.c_str(), file.mode) != 0) {
+    if (::lchown(path.c_str(), file.user, file.group) != 0 ||
+        (file.link.empty() && ::chmod(path.c_str(), file.mode) != 0)) {
       fail_errno("cannot restore /dev/shm/{}", file.path);
     }
   }

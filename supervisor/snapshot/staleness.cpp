@@ -12,14 +12,19 @@ namespace {
 void add_differences(const Identity& then, const Identity& now, std::vector<std::string>& reasons) {
   for (const auto& [name, value] : then) {
     const auto found = now.find(name);
-    if (found == now.end()) {
+    if (name.starts_with(kVariableSign)) {
+      if (found == now.end()) reasons.push_back(formatted("was taken with {}, which is no longer set", name));
+      if (found != now.end() && found->second != value) reasons.push_back("was taken with another value of " + name);
+    } else if (found == now.end()) {
       reasons.push_back(formatted("was taken with {} {}, now there is none", name, value));
     } else if (found->second != value) {
       reasons.push_back(formatted("was taken with {} {}, now it is {}", name, value, found->second));
     }
   }
   for (const auto& [name, value] : now) {
-    if (!then.contains(name)) reasons.push_back(formatted("was taken with no {}, now it is {}", name, value));
+    if (then.contains(name)) continue;
+    reasons.push_back(
+        formatted("was taken with no {}, now it is {}", name, name.starts_with(kVariableSign) ? "set" : value));
   }
 }
 

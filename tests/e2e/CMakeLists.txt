@@ -3,3 +3,7 @@ set_target_properties(saboteur PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${P
 # It is loaded into every process of a test, and CRIU can dump none that is instrumented.
 target_compile_options(saboteur PRIVATE -fno-sanitize=all)
 target_link_options(saboteur PRIVATE -fno-sanitize=all LINKER:--as-needed)
+
+add_executable(static-notebook notebooks/static.c)
+target_link_options(static-notebook PRIVATE -static -fno-sanitize=all)
+set_target_properties(static-notebook PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

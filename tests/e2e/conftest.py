@@ -38,7 +38,8 @@ def engine(start, tmp_path):
 def little(tmp_path):
     """The keys of a worker that runs a copy of little_server.py in the test's folder."""
     script = shutil.copy(Path(__file__).with_name("little_server.py"), tmp_path)
-    return {"command": [sys.executable, "-S", script, "${PORT}"], "ready": "/health", "device": "cpu"}
+    keys = {"command": [sys.executable, "-S", script, "${PORT}"], "ready": "/health", "device": "cpu"}
+    return keys | {"ignore_files": ["mood", "sick-*"]}  # these stand for changes that Stoker cannot see
 
 
 @pytest.fixture
@@ -93,7 +94,14 @@ def gpu_program():
     def gpu_program(private_mib=8, region_mib=None, **keys):
         sizes = [str(mib) for mib in (private_mib, region_mib) if mib]
         command = [sys.executable, "-S", Path(__file__).with_name("gpu_server.py"), "${PORT}", *sizes]
-        return {"command": command, "ready": "/health", "device": "cuda:0", "env": {"PYTHONPATH": PYTHON_PATH}} | keys
+        return {
+            "command": command,
+            "ready": "/health",
+            "device": "cuda:0",
+            "env": {"PYTHONPATH": PYTHON_PATH},
+            "ignore_env": ["FAKE_CUDA_*"],
+            "ignore_files": ["faults"],
+        } | keys
 
     return gpu_program
 

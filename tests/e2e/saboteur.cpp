@@ -53,10 +53,10 @@ void* fault_on_signal(void* signals) {
   return nullptr;
 }
 
-// Each message that a program receives shortens the file of its name in $SABOTEUR_FUSES. The last byte kills it.
+// Each message that a program receives shortens the file of its name in $STOKER_SABOTEUR_FUSES. The last byte kills it.
 // A folder of that name kills it at every message.
 void burn_fuse() {
-  const char* folder = std::getenv("SABOTEUR_FUSES");
+  const char* folder = std::getenv("STOKER_SABOTEUR_FUSES");
   if (folder == nullptr) return;
   std::array<char, PATH_MAX> path{};
   static_cast<void>(std::snprintf(path.data(), path.size(), "%s/%s", folder, program_invocation_short_name));
@@ -69,9 +69,10 @@ void burn_fuse() {
   ::close(fuse);
 }
 
-// While $SABOTEUR_FUSES has the file "stoker-copier.stall", the CPU's copier keeps back its answers, and says so there.
+// While $STOKER_SABOTEUR_FUSES has the file "stoker-copier.stall", the CPU's copier keeps back its answers, and says so
+// there.
 void stall() {
-  const char* folder = std::getenv("SABOTEUR_FUSES");
+  const char* folder = std::getenv("STOKER_SABOTEUR_FUSES");
   if (folder == nullptr || !is_cpu_copier) return;
   std::array<char, PATH_MAX> path{};
   static_cast<void>(std::snprintf(path.data(), path.size(), "%s/stoker-copier.stall", folder));
@@ -81,7 +82,7 @@ void stall() {
 [[gnu::constructor]] void arm(int argc, char** argv) {
   is_cpu_copier = std::strcmp(program_invocation_short_name, "stoker-copier") == 0 && argc > 1 && argv[1][0] == '\0';
   if (std::strcmp(program_invocation_short_name, "stoker-worker") != 0) return;
-  poison = std::getenv("SABOTEUR_POISON");
+  poison = std::getenv("STOKER_SABOTEUR_POISON");
   static sigset_t signals;
   ::sigemptyset(&signals);
   ::sigaddset(&signals, SIGUSR1);
@@ -96,7 +97,7 @@ extern "C" [[gnu::visibility("default")]] ssize_t recvmsg(int socket, msghdr* me
   const ssize_t got = ::syscall(SYS_recvmsg, socket, message, flags);
   if (poison != nullptr && got > 0 &&
       ::memmem(message->msg_iov->iov_base, got, poison, std::strlen(poison)) != nullptr) {
-    static_cast<void>(std::raise(static_cast<int>(std::strtol(std::getenv("SABOTEUR_SIGNAL"), nullptr, 10))));
+    static_cast<void>(std::raise(static_cast<int>(std::strtol(std::getenv("STOKER_SABOTEUR_SIGNAL"), nullptr, 10))));
   }
   if (got > 0) burn_fuse();
   return got;

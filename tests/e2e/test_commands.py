@@ -99,10 +99,9 @@ def test_stop_sends_the_stop_signal(program):
     assert not server.events("death")
 
 
-@pytest.mark.parametrize("name", ["little_server.py", "neighbour.py", "prompts.txt"])
+@pytest.mark.parametrize("name", ["little_server.py", "prompts.txt"])
 def test_edited_files_never_come_back_stale(program, tmp_path, name):
-    for other in ["neighbour.py", "prompts.txt"]:
-        (tmp_path / other).touch()
+    (tmp_path / "prompts.txt").touch()
     server = program(depends_on_files=["prompts.txt"], recovery=["snapshot"])
     birth = get(server)["birth"]
     with (tmp_path / name).open("a") as file:

@@ -15,7 +15,7 @@ ILLEGAL_ADDRESS = signal.SIGUSR1
 
 def poisoned_by(text, number=signal.SIGABRT):
     """A worker dies of that signal on receiving a request that holds the text."""
-    return SABOTEUR | {"SABOTEUR_POISON": text, "SABOTEUR_SIGNAL": str(int(number))}
+    return SABOTEUR | {"STOKER_SABOTEUR_POISON": text, "STOKER_SABOTEUR_SIGNAL": str(int(number))}
 
 
 class Fuses:
@@ -23,7 +23,7 @@ class Fuses:
 
     def __init__(self, folder):
         self.folder = folder
-        self.env = SABOTEUR | {"SABOTEUR_FUSES": str(folder)}
+        self.env = SABOTEUR | {"STOKER_SABOTEUR_FUSES": str(folder)}
         folder.mkdir()
 
     @contextlib.contextmanager

@@ -26,6 +26,17 @@ EngineInstance::EngineInstance(Role initial_role, EngineProgram& program, std::s
       memory_(std::move(memory)),
       id_(program.next_engine_++) {}
 
+namespace {
+
+bool is_needed_by_engine(std::string_view variable) {
+  constexpr std::array kPrefixes{"CUBLAS", "NVIDIA_", "__NV", "LD_", "GLIBC_", "MALLOC_", "STOKER_"};
+  return variable == "HOME" || variable == "TMPDIR" || variable.find("CUDA_") != std::string_view::npos ||
+         variable.ends_with("SAN_OPTIONS") ||
+         std::ranges::any_of(kPrefixes, [variable](const char* prefix) { return variable.starts_with(prefix); });
+}
+
+}  // namespace
+
 Launch EngineInstance::prepare_launch() {
   static_assert(kEngineFd == kWorkerFd + 1);
   // The driver binds an abstract socket, so two copies of one image need a network namespace each.
@@ -34,6 +45,10 @@ Launch EngineInstance::prepare_launch() {
                 .channels = 1,
                 .private_network = role != Role::kLoader};
   launch.readable = program_.model_.files;
+  // The supervisor's environment may hold secrets, which must not get into a snapshot.
+  launch.inherits_env = false;
+  launch.env = inherited_environment();
+  std::erase_if(launch.env, [](const auto& variable) { return !is_needed_by_engine(variable.first); });
   return launch;
 }
 

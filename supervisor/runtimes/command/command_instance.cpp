@@ -14,6 +14,8 @@
 #include "supervisor/instance/process_state.h"
 #include "supervisor/process/run_program.h"
 #include "supervisor/runtimes/command/hang_watch.h"
+#include "supervisor/runtimes/command/program_files.h"
+#include "supervisor/snapshot/reseed.h"
 
 namespace stoker {
 namespace {
@@ -22,9 +24,7 @@ constexpr int kFailedProbesToKill = 3;
 // Many servers log a traceback only after they have answered, and the instance is killed once its step has failed.
 constexpr Duration kTimeToLogFailure = std::chrono::milliseconds(500);
 
-bool may_be_checkpointed(const WorkerConfig& config) {
-  return config.recovery.empty() || std::ranges::count(config.recovery, Route::kSnapshot) > 0 || config.parked > 0;
-}
+bool may_be_checkpointed(const WorkerConfig& config) { return may_be_snapshotted(config) || config.parked > 0; }
 
 bool succeeded(const HttpResponse& response) { return response.status >= 200 && response.status < 300; }
 
@@ -89,6 +89,8 @@ Task<uint64_t> CommandInstance::measure_gpu_bytes() {
 Launch CommandInstance::prepare_launch() {
   Launch launch{.env = environment(), .cwd = command().cwd};
   launch.readable = program_.files();
+  launch.watched = is_watched(context().config);
+  launch.copyable = may_be_snapshotted(context().config);
   for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
   if (command().ready.kind == Readiness::Kind::kNotify) {
     notify_name_ = formatted("stoker-notify-{:016x}", random_u64());
@@ -98,7 +100,10 @@ Launch CommandInstance::prepare_launch() {
   return launch;
 }
 
-void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool /*restored*/) { begin_probing(); }
+void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool restored) {
+  is_copy_ = restored;
+  begin_probing();
+}
 
 void CommandInstance::begin_probing() {
   if (!command().liveness.empty()) liveness_ = Job(probe_liveness());
@@ -206,6 +211,8 @@ Task<> CommandInstance::before_suspend() {
 }
 
 Task<> CommandInstance::after_resume() {
+  if (is_copy_) co_await reseed(pids());
+  is_copy_ = false;
   co_await run_hooks(command().after_restore, "after_restore");
   co_await until_answering();
 }
@@ -221,6 +228,41 @@ Task<std::string> CommandInstance::why_no_checkpoint() {
   if (!placement().place().gpu) co_return "";
   if (const std::string& why = context().host.driver.why_no_checkpoint(); !why.empty()) co_return why;
   co_return co_await find_checkpoint_hazard(pids());
+}
+
+// A restore closes connections to the outside. HTTP clients expect that, and a hook may be there to connect again.
+Task<std::string> CommandInstance::why_no_copy() {
+  if (!command().after_restore.empty() || !command().before_snapshot.empty() || library() != Library::kUnused)
+    co_return "";
+  Task<std::vector<TcpSocket>> listing = in_thread([all = pids()] { return tcp_sockets(all); });
+  const std::vector<TcpSocket> sockets = co_await listing;
+  for (const TcpSocket& socket : sockets) {
+    const auto is_own_end = [&socket](const TcpSocket& other) {
+      return other.port == socket.peer_port || (other.listens && other.port == socket.port);
+    };
+    if (!socket.connected || socket.peer_port == 80 || socket.peer_port == 443) continue;
+    if (std::ranges::any_of(sockets, is_own_end)) continue;
+    co_return formatted(
+        "it keeps a connection to port {} open, which a restore would close; add an `after_restore` hook that connects "
+        "again",
+        socket.peer_port);
+  }
+  co_return "";
+}
+
+// A lock on a part of a file is a database's, and passes.
+Task<bool> CommandInstance::is_exclusive() {
+  return in_thread([all = pids(), own_port = port()] {
+    const auto is_fixed = [own_port](const TcpSocket& socket) {
+      return socket.listens && socket.port != own_port && !is_ephemeral_port(socket.port);
+    };
+    const auto excludes_others = [pid = all.empty() ? 0 : all.front()](const FileLock& lock) {
+      std::error_code is_private;
+      const bool shared = fs::equivalent(lock.path, formatted("/proc/{}/root{}", pid, lock.path), is_private);
+      return lock.exclusive && (lock.whole_file || lock.start == 0) && shared;
+    };
+    return std::ranges::any_of(tcp_sockets(all), is_fixed) || std::ranges::any_of(file_locks(all), excludes_others);
+  });
 }
 
 Task<Forwarded> CommandInstance::forward(Exchange& exchange, Forwarding forwarding) {

@@ -15,10 +15,12 @@ class CommandInstance : public ProcessInstance {
  public:
   CommandInstance(WorkerContext& context, Role role, CommandProgram& program);
 
-  void enlist() override {}
+  void enlist() override { stop_watching(); }
   Task<> withdraw(Instant deadline) override;
   Task<> end_gracefully() override;
   Task<std::string> why_no_checkpoint() override;
+  Task<std::string> why_no_copy() override;
+  Task<bool> is_exclusive() override;
 
   Json serialize(const KeepFd& keep) const override;
   void inherit(const Json& saved, const TakeFd& take) override;
@@ -61,6 +63,7 @@ class CommandInstance : public ProcessInstance {
   std::string notify_name_;
   UniqueFd notify_socket_;
   bool logged_ready_ = false;
+  bool is_copy_ = false;  // of a snapshot, and yet to be reseeded
   int64_t unclaimed_at_start_ = 0;
   std::optional<uint64_t> others_at_start_;
   size_t requests_ = 0;

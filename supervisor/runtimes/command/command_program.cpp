@@ -89,7 +89,9 @@ Identity CommandProgram::identity() const {
   identity["warm-up (hashed)"] = digest_of_preparation(command());
   std::string names;
   for (const fs::path& file : files_) names.append(file).push_back('\0');
-  identity["list of files (hashed)"] = hash_text(names).hex();
+  for (const fs::path& file : command().ignore_files) names.append("!").append(file).push_back('\0');
+  identity["named files (hashed)"] = hash_text(names).hex();
+  identity.merge(inherited_variables(command()));
   return identity;
 }
 

@@ -1,62 +1,69 @@
 #include "supervisor/runtimes/command/program_files.h"
 
+#include <fnmatch.h>
 #include <unistd.h>
 
-#include <cstdlib>
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/text.h"
 
 namespace stoker {
 namespace {
 
-using Files = std::set<fs::path>;
+// docs/own-engine.md lists these too.
+constexpr std::string_view kVariablesOfOneRun =
+    "INVOCATION_ID JOURNAL_STREAM SYSTEMD_EXEC_PID MAINPID MANAGERPID* LISTEN_FD* LISTEN_PID* NOTIFY_SOCKET WATCHDOG_* "
+    "MEMORY_PRESSURE_* "
+    "_ PWD OLDPWD SHLVL TERM TERM_* COLORTERM COLUMNS LINES LS_COLORS SSH_* SUDO_* TMUX* STY WINDOWID XDG_SESSION_* "
+    "HOSTNAME POD_NAME POD_UID POD_IP POD_IPS NODE_NAME HOST_IP "
+    "CUDA_VISIBLE_DEVICES NVIDIA_VISIBLE_DEVICES STOKER_*";
 
 bool is_file(const fs::path& path) {
   std::error_code ignored;
   return fs::is_regular_file(path, ignored);
 }
 
-// Other files among the arguments may be ones that the program writes, such as its log.
-bool is_script(const fs::path& path) {
-  static const std::set<std::string> kEndings{".py", ".sh",  ".js", ".mjs", ".rb",
-                                              ".pl", ".lua", ".jl", ".jar", ".gguf"};
-  return is_file(path) && (kEndings.contains(path.extension()) || ::access(path.c_str(), X_OK) == 0);
+std::map<std::string, std::string> environment_of(const CommandConfig& command) {
+  std::map<std::string, std::string> env = command.env;
+  env.merge(inherited_environment());
+  return env;
 }
 
-void add_python_modules(const fs::path& folder, Files& files) {
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (entry.path().extension() == ".py" && is_file(entry)) {
-      files.insert(entry);
-    } else if (!entry.is_symlink(ignored) && is_file(entry.path() / "__init__.py")) {
-      add_python_modules(entry, files);
-    }
+// A program may use a path as it was given, or with its links resolved.
+void add_both_spellings(const fs::path& path, std::vector<std::string>& to) {
+  std::error_code unreadable;
+  for (std::string spelling : {path.lexically_normal(), fs::weakly_canonical(path, unreadable)}) {
+    if (spelling.ends_with('/')) spelling.pop_back();
+    if (!spelling.empty() && std::ranges::count(to, spelling) == 0) to.push_back(std::move(spelling));
   }
-}
-
-bool names_local_module(std::string_view argument, const fs::path& cwd) {
-  const std::string top(argument.substr(0, argument.find_first_of(".:")));
-  return !top.empty() && (is_file(cwd / (top + ".py")) || is_file(cwd / top / "__init__.py"));
 }
 
 }  // namespace
 
+bool may_be_snapshotted(const WorkerConfig& worker) {
+  return worker.command && (worker.recovery.empty() || std::ranges::count(worker.recovery, Route::kSnapshot) > 0);
+}
+
+bool is_watched(const WorkerConfig& worker) {
+  return worker.command && (why_no_namespaces().empty() || worker.standby + worker.parked > 0);
+}
+
 fs::path find_program(const CommandConfig& command) {
   const std::string& name = command.argv.front();
   if (name.find('/') != std::string::npos) return (command.cwd / name).lexically_normal();
-  const char* inherited = std::getenv("PATH");
-  const std::string path = command.env.contains("PATH") ? command.env.at("PATH") : inherited ? inherited : "";
+  const std::string path = environment_of(command)["PATH"];
   for (const std::string_view folder : split(path, ':')) {
     fs::path candidate = command.cwd / folder / name;
-    if (is_script(candidate)) return candidate;
+    if (is_file(candidate) && ::access(candidate.c_str(), X_OK) == 0) return candidate;
   }
   return {};
 }
 
 std::vector<fs::path> program_files(const CommandConfig& command) {
-  Files files;
+  std::set<fs::path> files;
   for (const fs::path& named : command.depends_on_files) {
     if (!fs::exists(named)) fail_input("depends_on_files names {}, which does not exist", named.string());
     if (!fs::is_directory(named)) {
@@ -67,17 +74,44 @@ std::vector<fs::path> program_files(const CommandConfig& command) {
       if (is_file(entry)) files.insert(entry);
     }
   }
-  for (const std::string& argument : command.argv) {
-    const bool is_program = &argument == command.argv.data();
-    const fs::path path = is_program ? find_program(command) : (command.cwd / argument).lexically_normal();
-    if (is_script(path)) {
-      files.insert(path);
-      if (path.extension() == ".py") add_python_modules(path.parent_path(), files);
-    } else if (!is_program && names_local_module(argument, command.cwd)) {
-      add_python_modules(command.cwd, files);
-    }
-  }
   return {files.begin(), files.end()};
+}
+
+InputRules input_rules(const CommandConfig& command, const std::vector<fs::path>& own_folders) {
+  std::error_code missing;
+  InputRules rules{.temporary_folders = {"/tmp", "/var/tmp"}, .cwd = fs::weakly_canonical(command.cwd, missing)};
+  for (const fs::path& path : command.ignore_files) add_both_spellings(path, rules.ignored);
+  const std::string mounts = read_if_present("/proc/self/mounts");
+  for (const std::string_view line : split(mounts, '\n')) {
+    const std::vector<std::string_view> fields = split(line, ' ');
+    if (fields.size() > 2 && (fields[2] == "proc" || fields[2] == "sysfs")) rules.ignored.emplace_back(fields[1]);
+  }
+  // A user may keep the program itself in the state folder.
+  for (const fs::path& folder : own_folders) {
+    if (!has_path_prefix(command.cwd.native(), folder.native())) add_both_spellings(folder, rules.ignored);
+  }
+  for (const auto& [name, value] : environment_of(command)) {
+    if (value.empty()) continue;
+    if (name == "TMPDIR") add_both_spellings(command.cwd / value, rules.temporary_folders);
+    const bool names_cache = name.find("CACHE") != std::string::npos || name == "HF_HOME";
+    if (names_cache && value.front() == '/') add_both_spellings(value, rules.caches);
+  }
+  return rules;
+}
+
+Identity inherited_variables(const CommandConfig& command) {
+  constexpr size_t kDigits = 16;
+  std::vector<std::string> patterns = command.ignore_env;
+  for (const std::string_view pattern : split(kVariablesOfOneRun, ' ')) patterns.emplace_back(pattern);
+  Identity identity;
+  for (const auto& [name, value] : inherited_environment()) {
+    const auto matches = [&name](const std::string& pattern) {
+      return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+    };
+    if (command.env.contains(name) || name == "PORT" || std::ranges::any_of(patterns, matches)) continue;
+    identity[kVariableSign + name] = hash_text(name + '=' + value).hex().substr(0, kDigits);
+  }
+  return identity;
 }
 
 }  // namespace stoker

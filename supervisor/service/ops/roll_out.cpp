@@ -8,6 +8,7 @@
 namespace stoker {
 namespace {
 
+using Overlap = Routes::Overlap;
 using Role = Instance::Role;
 
 constexpr int kTriesOfNewVersion = 3;
@@ -36,7 +37,8 @@ Task<> park_current(Service& service) {
 }
 
 // Holds new requests, and frees the device for the successor. decide() wakes the current version if that fails.
-Task<> make_way(Service& service, bool same_version) {
+// With `end_replicas`, they have all exited afterwards.
+Task<> make_way(Service& service, bool keep_regions, bool end_replicas) {
   Version& old = *service.current;
   if (service.state.phase == Phase::kRunning) co_await drain(service);
   service.cancel_background();
@@ -46,7 +48,14 @@ Task<> make_way(Service& service, bool same_version) {
     if (service.state.phase != Phase::kParked) service.state.wanted.awake = true;
     service.enter(Phase::kParking);
     old.router().release_requests();
-    if (!same_version) co_await park_current(service);
+    if (end_replicas) {
+      for (const Role role : {Role::kActive, Role::kResting}) {
+        for (const auto& replica : old.instances.in_place(role))
+          dismiss(service, service.current, replica, Clock::now());
+      }
+      co_await until_replaced_are_gone(service);
+    }
+    if (!keep_regions) co_await park_current(service);
     // The version keeps its regions and its snapshot, so one replica's room is all that the successor needs.
     if (const Instances::List replicas = old.instances.in_place(Role::kActive); !replicas.empty())
       dismiss(service, service.current, replicas.front(), Clock::now());
@@ -92,6 +101,36 @@ Task<std::vector<Successor>> prove(Service& service, Version& next, const Rollou
   co_return successors;
 }
 
+Task<bool> any_is_outdated(Version& next, const std::vector<Successor>& successors) {
+  for (const Successor& successor : successors) {
+    const bool outdated = co_await next.routes().is_outdated(successor.claim.shared());
+    if (outdated) co_return true;
+  }
+  co_return false;
+}
+
+// A replica that has missed its predecessor's last save gets no stop signal, at which it might save over that.
+Task<> replace_outdated(Service& service, std::shared_ptr<Version> version, Instances::List replicas) {
+  co_await until_replaced_are_gone(service);
+  for (const auto& replica : replicas) {
+    const bool outdated = co_await version->routes().is_outdated(replica);
+    if (!outdated || !replica->in_place()) continue;
+    log_info("{}: replacing pid {}, which started before the worker last saved its state", service.config.name,
+             replica->pid());
+    replica->set_state(Instance::State::kDraining);
+    co_await replica->withdraw(after(service.surroundings.drain_timeout()));
+    replica->kill();
+  }
+}
+
+Task<> end_doubt(Service& service, Task<> check) {
+  const Finally done([&service] {
+    --service.successors_in_doubt;
+    service.changed.notify_all();
+  });
+  co_await check;
+}
+
 // Nothing here waits, so no request meets both versions.
 void commit(Service& service, const std::shared_ptr<Version>& next, const Rollout& rollout,
             std::vector<Successor>& successors) {
@@ -127,7 +166,8 @@ Task<> replace_replicas(Service& service, const Rollout& rollout) {
   const Failures& failures = service.state.failures;
   const bool stuck = service.state.phase == Phase::kStarting || failures.exhausted ||
                      (failures.backing_off > 0 && service.state.seen.serving() == 0);
-  const bool same_version = unchanged && !stuck;
+  const bool same_version =
+      unchanged && !stuck && (service.current->routes().knows_its_files() || !rollout.snapshot.empty());
   if (!same_version) {
     service.candidate = service.make_version(rollout.config);
     if (rollout.cold) service.candidate->snapshots_from = WallClock::now();
@@ -140,9 +180,24 @@ Task<> replace_replicas(Service& service, const Rollout& rollout) {
   for (const auto& replica : service.current->instances.in_place(Role::kActive)) old.push_back(replica->pid());
 
   const bool fits = co_await fits_beside_current(service, *next, rollout);
-  if (!fits) co_await make_way(service, same_version);
+  const Overlap overlap = co_await service.current->routes().overlap();
+  const bool in_turn = overlap == Overlap::kProofOnly || overlap == Overlap::kNone;
+  const bool beside = fits && overlap != Overlap::kNone;
+  if (!beside) co_await make_way(service, same_version || fits, in_turn);
   std::vector<Successor> successors = co_await prove(service, *next, rollout, old);
+  if (beside && in_turn) {
+    co_await make_way(service, true, true);
+    const bool outdated = co_await any_is_outdated(*next, successors);
+    if (outdated) {
+      successors.clear();
+      successors = co_await prove(service, *next, rollout, old);
+    }
+    require_one_alive(successors);
+  }
   commit(service, next, rollout, successors);
+  if (overlap != Overlap::kUnlessSaved) co_return;
+  ++service.successors_in_doubt;
+  service.endings.spawn(end_doubt(service, replace_outdated(service, next, next->instances.in_place(Role::kActive))));
 }
 
 }  // namespace

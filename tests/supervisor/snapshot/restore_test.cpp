@@ -181,7 +181,11 @@ TEST_F(RestoreAsUserTest, TheCopyIsThatUsersAndSoIsWhatIsMadeForIt) {
 TEST_F(RestoreAsUserTest, ItsLinksLeadRootNowhere) {
   const Snapshot snapshot =
       dump_after(formatted("ln -s {} /dev/shm/file; ln -s .. /dev/shm/up; mkfifo /dev/shm/pipe", mapped.string()));
-  EXPECT_TRUE(snapshot.manifest.shared_files.empty());
+  EXPECT_EQ(snapshot.manifest.shared_files.size(), 2U);
+  for (const SharedFile& file : snapshot.manifest.shared_files) EXPECT_EQ(file.part, "");
+  EXPECT_EQ(run(restore(snapshot), "readlink /dev/shm/file"), mapped);
+  struct stat status{};
+  EXPECT_TRUE(::stat(mapped.c_str(), &status) == 0 && status.st_uid == 0);
 
   fs::remove(home / "logs/log");
   fs::create_symlink(mapped, home / "logs/log");

@@ -14,6 +14,7 @@
 #include "supervisor/driver/driver.h"
 #include "supervisor/snapshot/criu.h"
 #include "supervisor/snapshot/dump.h"
+#include "supervisor/snapshot/reseed.h"
 #include "supervisor/snapshot/restore.h"
 #include "supervisor/snapshot/staleness.h"
 #include "tests/supervisor/process/support.h"
@@ -59,7 +60,9 @@ class Shell {
         keep(loop_.run(Sandbox::start({.argv = request.at("argv"),
                                        .channels = 1,
                                        .isolated = request.value("isolated", true),
-                                       .private_network = request.value("private_network", false)})));
+                                       .private_network = request.value("private_network", false),
+                                       .watched = true,
+                                       .copyable = true})));
     const std::string line = loop_.run(read_line(instance.output.get()));
     return {{"pid", instance.sandbox->pid()}, {"pids", instance.sandbox->pids()}, {"line", line}};
   }
@@ -67,6 +70,7 @@ class Shell {
   Json dump(Sandbox& sandbox, const Json& request) {
     DumpRequest wanted{.info = {.worker = "test", .port = request.value<uint16_t>("port", 0)}};
     if (request.value("gpu", false)) wanted.gpu_pids = {sandbox.pid()};
+    wanted.inputs = find_inputs(loop_.run(sandbox.accesses()), {.temporary_folders = {"/tmp"}});
     loop_.run(driver_.checkpoint(wanted.gpu_pids, 60s));
     const Instant begun = Clock::now();
     const Snapshot snapshot = loop_.run(dump_snapshot(sandbox, store_, wanted));
@@ -80,6 +84,8 @@ class Shell {
     std::unique_ptr<Sandbox> sandbox = co_await restore_snapshot(store_, snapshot, phases, port);
     co_await driver_.restore(gpu_pids(snapshot, *sandbox), 60s);
     phases.end("driver");
+    co_await reseed(sandbox->pids());
+    phases.end("reseed");
     report["pid"] = sandbox->pid();
     report["pids"] = sandbox->pids();
     for (const auto& [name, spent] : phases.list()) report["ms"][name] = to_ms(spent);

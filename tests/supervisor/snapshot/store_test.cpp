@@ -271,15 +271,28 @@ TEST_F(StoreTest, AFileIsStaleByItsContentsAndAFolderByItsNames) {
   EXPECT_EQ(why_stale(snapshot), formatted("depends on {}, which has changed", model.string()));
 }
 
-TEST_F(StoreTest, AVeryLargeFileGoesBySizeAndTime) {
+TEST_F(StoreTest, AVeryLargeFileGoesByItsContentsAndIsReadOnce) {
   const fs::path weights = folder / "weights";
-  write_file_atomically(weights, "");
-  fs::resize_file(weights, 64 * kGiB);
-  const Snapshot snapshot = depending_on(weights);
-  ::chmod(weights.c_str(), 0400);
+  const auto download = [&](std::string_view start) {
+    write_file_atomically(weights, start);
+    fs::resize_file(weights, 300 * kMiB);
+  };
+  const auto bytes_read = [] { return to_number(value_after(read_proc(::getpid(), "io"), "rchar:")).value(); };
+  download("one");
+  const fs::file_time_type modified = fs::last_write_time(weights);
+  Snapshot snapshot = depending_on(weights);
+  download("one");
   EXPECT_EQ(why_stale(snapshot), "");
-  fs::last_write_time(weights, fs::last_write_time(weights) + 1s);
-  EXPECT_TRUE(why_stale(snapshot).ends_with("has another modification time, and is too large to compare"));
+  const int64_t before = bytes_read();
+  EXPECT_EQ(why_stale(snapshot), "");
+  EXPECT_LT(bytes_read() - before, int64_t{kMiB});
+
+  download("two");
+  fs::last_write_time(weights, modified);
+  EXPECT_TRUE(why_stale(snapshot).ends_with("has changed"));
+  snapshot.manifest.files.at(0).checksum.clear();  // as 0.1.0 wrote it
+  snapshot.manifest.files.at(0).inode = 0;
+  EXPECT_EQ(why_stale(snapshot), "");
 }
 
 }  // namespace

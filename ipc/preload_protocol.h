@@ -1,0 +1,24 @@
+#pragma once
+
+// What the supervisor and the library that it preloads into a command agree on. This header is both C and C++.
+//
+// They share a folder in the sandbox's private /dev/shm, which is saved and restored with the snapshot.
+
+static const char* const kOwnFolder = "/dev/shm/.stoker";
+static const char* const kPreloadedLibrary = "/dev/shm/.stoker/preload.so";
+
+// A thread asks for this path just before Python's import system lists a folder.
+static const char* const kImportAnnouncement = "/dev/shm/.stoker/importing";
+
+// This exists if the program may be copied. The library makes a folder here for each socket that listens through it,
+// named by the socket's inode. Only such a listener may be moved, because a program that bypasses the C library would
+// not be redirected.
+static const char* const kListenersFolder = "/dev/shm/.stoker/listeners";
+
+// A restore makes a link here for each listener that it had to move. "port-5555" leads to the new port's number.
+// "name-" and the hexadecimal bytes of a Unix socket's name lead to the new name, with @ for an abstract one's zero.
+static const char* const kMovedFolder = "/dev/shm/.stoker/moved";
+
+// A process with random generators has a thread of this name. At this signal the thread reseeds them, and then ends.
+static const char* const kReseedThread = "stoker-reseed";
+static const int kReseedSignal = 61;

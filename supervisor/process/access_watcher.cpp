@@ -1,0 +1,269 @@
+#include "supervisor/process/access_watcher.h"
+
+#include <fcntl.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/openat2.h>
+#include <linux/seccomp.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "ipc/preload_protocol.h"
+
+namespace stoker {
+namespace {
+
+constexpr size_t kMaxPaths = 500'000;
+constexpr int kNone = -1;
+
+// One path among a system call's arguments. The numbers are positions in the argument list.
+struct PathArgument {
+  int call = 0;
+  int folder = kNone;  // the descriptor that a relative path starts from
+  int path = 0;
+  uint8_t how = 0;  // 0 if the call's flags decide
+};
+
+constexpr PathArgument kPathArguments[] = {
+    {SYS_open, kNone, 0},
+    {SYS_openat, 0, 1},
+    {SYS_openat2, 0, 1},
+    {SYS_mkdir, kNone, 0},
+    {SYS_mkdirat, 0, 1},
+    {SYS_stat, kNone, 0, Access::kLook},
+    {SYS_lstat, kNone, 0, Access::kLook},
+    {SYS_newfstatat, 0, 1, Access::kLook},
+    {SYS_statx, 0, 1, Access::kLook},
+    {SYS_access, kNone, 0, Access::kLook},
+    {SYS_faccessat, 0, 1, Access::kLook},
+    {SYS_faccessat2, 0, 1, Access::kLook},
+    {SYS_chdir, kNone, 0, Access::kLook},
+    {SYS_readlink, kNone, 0, Access::kReadLink},
+    {SYS_readlinkat, 0, 1, Access::kReadLink},
+    {SYS_execve, kNone, 0, Access::kRead},
+    {SYS_execveat, 0, 1, Access::kRead},
+    {SYS_truncate, kNone, 0, Access::kWrite},
+    {SYS_creat, kNone, 0, Access::kReplace},
+    {SYS_unlink, kNone, 0, Access::kReplace},
+    {SYS_unlinkat, 0, 1, Access::kReplace},
+    {SYS_rmdir, kNone, 0, Access::kReplace},
+    {SYS_symlink, kNone, 1, Access::kReplace},
+    {SYS_symlinkat, 1, 2, Access::kReplace},
+    {SYS_link, kNone, 1, Access::kReplace},
+    {SYS_linkat, 2, 3, Access::kReplace},
+    {SYS_rename, kNone, 0, Access::kReplace},
+    {SYS_rename, kNone, 1, Access::kReplace},
+    {SYS_renameat, 0, 1, Access::kReplace},
+    {SYS_renameat, 2, 3, Access::kReplace},
+    {SYS_renameat2, 0, 1, Access::kReplace},
+    {SYS_renameat2, 2, 3, Access::kReplace},
+};
+
+std::vector<sock_filter> make_filter() {
+  const sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
+  const sock_filter notify = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF);
+  const auto load = [](size_t offset) -> sock_filter {
+    return BPF_STMT(BPF_LD | BPF_W | BPF_ABS, static_cast<uint32_t>(offset));
+  };
+  const auto skip_unless = [](uint16_t test, uint32_t value, uint8_t steps) -> sock_filter {
+    return BPF_JUMP(BPF_JMP | test | BPF_K, value, 0, steps);
+  };
+  std::vector<sock_filter> steps{load(offsetof(seccomp_data, arch)),
+                                 BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 1, 0), allow,
+                                 load(offsetof(seccomp_data, nr))};
+  // The C library's fstat() is newfstatat() with an empty path. It is frequent, and names nothing.
+  steps.insert(steps.end(), {skip_unless(BPF_JEQ, SYS_newfstatat, 4), load(offsetof(seccomp_data, args[3])),
+                             skip_unless(BPF_JSET, AT_EMPTY_PATH, 1), allow, notify});
+  for (const PathArgument& argument : kPathArguments) {
+    steps.insert(steps.end(), {skip_unless(BPF_JEQ, argument.call, 1), notify});
+  }
+  steps.push_back(allow);
+  return steps;
+}
+
+// As much as is mapped there.
+std::string_view read_memory(pid_t thread, uint64_t address, std::span<char> into) {
+  const iovec local{into.data(), into.size()};
+  const iovec remote{reinterpret_cast<void*>(address), into.size()};  // NOLINT(performance-no-int-to-ptr)
+  const ssize_t got = ::process_vm_readv(thread, &local, 1, &remote, 1, 0);
+  if (got < 0 && errno != EFAULT && errno != ESRCH) fail_errno("cannot read the memory of process {}", thread);
+  return {into.data(), static_cast<size_t>(std::max<ssize_t>(got, 0))};
+}
+
+uint8_t how_opened(uint64_t flags, uint64_t mode) {
+  if ((flags & O_PATH) != 0 || (flags & O_TMPFILE) == O_TMPFILE) return Access::kLook;
+  const bool creates = (flags & O_CREAT) != 0 && (flags & O_EXCL) != 0;
+  uint8_t how = (flags & O_ACCMODE) == O_WRONLY ? 0 : Access::kRead;
+  if ((flags & O_ACCMODE) != O_RDONLY) how |= Access::kWrite;
+  if (creates || (flags & O_TRUNC) != 0) how |= Access::kReplace;
+  if (creates && (mode & ACCESSPERMS) == 0600) how |= Access::kTemporary;
+  return how;
+}
+
+uint8_t how_used(const seccomp_notif& call, const PathArgument& argument) {
+  if (argument.how != 0) return argument.how;
+  const auto* rest = &call.data.args[argument.path + 1];
+  if (argument.call == SYS_mkdir || argument.call == SYS_mkdirat) {
+    return Access::kReplace | ((rest[0] & ACCESSPERMS) == 0700 ? Access::kTemporary : 0);
+  }
+  if (argument.call != SYS_openat2) return how_opened(rest[0], rest[1]);
+  open_how options{};
+  read_memory(static_cast<pid_t>(call.pid), rest[0], {reinterpret_cast<char*>(&options), sizeof options});
+  return how_opened(options.flags, options.mode);
+}
+
+// Empty if the call names nothing, or something of the kernel's own.
+std::string absolute_path(const seccomp_notif& call, const PathArgument& argument) {
+  std::array<char, PATH_MAX> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): only what is read is used
+  const std::string_view text = read_memory(static_cast<pid_t>(call.pid), call.data.args[argument.path], buffer);
+  std::string path(text.substr(0, text.find('\0')));
+  if (path.empty()) return {};
+  if (path.front() != '/') {
+    const int folder = argument.folder == kNone ? AT_FDCWD : static_cast<int>(call.data.args[argument.folder]);
+    const std::string link =
+        folder == AT_FDCWD ? formatted("/proc/{}/cwd", call.pid) : formatted("/proc/{}/fd/{}", call.pid, folder);
+    const ssize_t length = ::readlink(link.c_str(), buffer.data(), buffer.size());
+    if (length <= 0 || buffer.front() != '/') return {};
+    path = std::string(buffer.data(), length) + '/' + path;
+  }
+  // ".." stays, because what it means depends on the links before it.
+  path += '/';
+  for (const std::string_view needless : {"/./", "//"}) {
+    for (size_t at = 0; (at = path.find(needless, at)) != std::string::npos;) path.erase(at, needless.size() - 1);
+  }
+  if (path.size() > 1) path.pop_back();
+  const bool is_device = has_path_prefix(path, "/dev") && !path.starts_with("/dev/shm/");
+  return is_device || has_path_prefix(path, "/proc") || has_path_prefix(path, "/sys") ? "" : path;
+}
+
+void look_at_path(const std::string& path, Access& access) {
+  access.path = path;
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) return;
+  access.mode = status.st_mode;
+  access.inode = status.st_ino;
+  access.bytes = status.st_size;
+  access.modified_ns = status.st_mtim.tv_sec * int64_t{1'000'000'000} + status.st_mtim.tv_nsec;
+}
+
+std::string list_names(const std::string& folder) {
+  std::string names = "./";
+  std::error_code unreadable;
+  for (fs::directory_iterator entry(folder, unreadable), end; entry != end; entry.increment(unreadable)) {
+    names.append(entry->path().filename()).push_back('/');
+  }
+  return names;
+}
+
+}  // namespace
+
+UniqueFd report_accesses() {
+  std::vector<sock_filter> steps = make_filter();
+  const sock_fprog filter{static_cast<uint16_t>(steps.size()), steps.data()};
+  // Since Linux 5.19 a signal need not interrupt a call that the init has begun to note.
+  constexpr unsigned kUninterrupted = 1U << 5;
+  unsigned flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW | kUninterrupted;
+  for (bool may_gain_privileges = true;;) {
+    UniqueFd calls(static_cast<int>(::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter)));
+    if (calls) return calls;
+    if (errno == EINVAL && (flags & kUninterrupted) != 0) {
+      flags &= ~kUninterrupted;
+    } else if (errno == EACCES && std::exchange(may_gain_privileges, false)) {
+      ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);  // which the kernel asks of a process without privileges
+    } else {
+      fail_errno("this host refuses a seccomp filter with a listener");
+    }
+  }
+}
+
+struct AccessWatcher::State {
+  void serve(const UniqueFd& calls) {
+    // Since Linux 6.6 the program and this thread can take turns on one core, which is several times faster.
+    constexpr auto kSetFlags = SECCOMP_IOW(4, uint64_t);
+    ::ioctl(calls.get(), kSetFlags, 1UL);
+    while (true) {
+      seccomp_notif call{};
+      if (::ioctl(calls.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) != 0) {
+        pollfd state{calls.get(), POLLIN};
+        if (::poll(&state, 1, -1) > 0 && (state.revents & POLLIN) == 0) return;
+        continue;
+      }
+      note(call);
+      seccomp_notif_resp answer{.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+      ::ioctl(calls.get(), SECCOMP_IOCTL_NOTIF_SEND, &answer);
+    }
+  }
+
+  void note(const seccomp_notif& call) {
+    const std::scoped_lock lock(mutex);
+    if (!why_blind.empty()) return;
+    try {
+      for (const PathArgument& argument : kPathArguments) {
+        if (argument.call != call.data.nr) continue;
+        const std::string path = absolute_path(call, argument);
+        const uint8_t how = how_used(call, argument);
+        const bool imports = importing.erase(call.pid) > 0 && how == Access::kRead;
+        if (path == kImportAnnouncement) importing.insert(call.pid);
+        note(path, imports ? uint8_t{Access::kImport} : how);
+      }
+    } catch (const std::exception& error) {
+      why_blind = error.what();
+    }
+  }
+
+  void note(const std::string& path, uint8_t how) {
+    if (path.empty()) return;
+    const auto [entry, is_new] = paths.try_emplace(path);
+    if (paths.size() > kMaxPaths) fail("it has used more than {} paths", kMaxPaths);
+    Access& access = entry->second;
+    if (is_new || (access.mode == 0 && !access.changed_it())) look_at_path(path, access);
+    const bool lists = S_ISDIR(access.mode) && (how & (Access::kRead | Access::kImport)) != 0;
+    if (lists && access.names.empty()) access.names = list_names(path);
+    if (!access.changed_it()) (how >= Access::kWrite ? access.first_change : access.before) |= how;
+    access.how |= how;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<std::string, Access> paths;
+  std::unordered_set<uint32_t> importing;  // threads whose next call is the one that they have announced
+  std::string why_blind = "it was not watched";
+};
+
+AccessWatcher::AccessWatcher() : state_(std::make_shared<State>()) {}
+
+void AccessWatcher::start(UniqueFd calls) {
+  state_->why_blind.clear();
+  std::thread([state = state_, calls = std::move(calls)] { state->serve(calls); }).detach();
+}
+
+void AccessWatcher::give_up(const std::string& reason) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->why_blind = reason;
+  state_->paths = {};
+}
+
+std::vector<Access> AccessWatcher::accesses() const {
+  const std::scoped_lock lock(state_->mutex);
+  if (!state_->why_blind.empty()) throw Error(state_->why_blind);
+  std::vector<Access> all;
+  all.reserve(state_->paths.size());
+  for (const auto& [path, access] : state_->paths) all.push_back(access);
+  return all;
+}
+
+}  // namespace stoker
