@@ -4,8 +4,8 @@
 
 #include "supervisor/instance/serialization.h"
 #include "supervisor/runtimes/command/program_files.h"
+#include "supervisor/snapshot/dependencies.h"
 #include "supervisor/snapshot/folders.h"
-#include "supervisor/snapshot/stamps.h"
 
 namespace stoker {
 namespace {
@@ -66,20 +66,20 @@ InputTracker::InputTracker(WorkerContext& context, std::function<void(bool)> on_
   checking_ = Job(keep_checking());
 }
 
-Task<Inputs> InputTracker::learn(ProcessInstance& instance) {
+Task<Inputs> InputTracker::learn(ProcessInstance& instance, Reading reading) {
   if (!active()) co_return Inputs();
   const std::shared_ptr<WriteWatcher> writes = saved_->writes;
   Task<> watching = in_thread([writes, pid = instance.pid()] { writes->watch(pid); });
   co_await watching;
   std::vector<Access> accesses = co_await instance.accesses();
   const bool has_siblings = inputs_ != nullptr;
-  Task<Inputs> finding = in_thread([writes, has_siblings, accesses = std::move(accesses), own = own_folders(),
+  Task<Inputs> finding = in_thread([writes, has_siblings, reading, accesses = std::move(accesses), own = own_folders(),
                                     command = context_.config.command.value()] {
     // What this instance has saved while it warmed up is no deployment to those that were there before.
     for (const Access& access : accesses) {
       if (has_siblings && access.changed_it()) writes->note(access.path);
     }
-    return find_inputs(accesses, input_rules(command, own));
+    return find_inputs(accesses, input_rules(command, own), reading);
   });
   Inputs inputs = co_await finding;
   co_await add(instance, inputs.files);
@@ -98,25 +98,37 @@ Task<> InputTracker::add(ProcessInstance& instance, std::vector<FileStamp> files
   const auto all = std::make_shared<const std::vector<FileStamp>>(std::move(files));
   Task<Stamps> choosing = in_thread([all] { return writable_among(*all); });
   instance.inputs = co_await choosing;
-  if (!inputs_) std::tie(inputs_, writable_) = std::pair(all, instance.inputs);
+  if (!inputs_) {
+    inputs_ = all;
+    writable_ = instance.inputs;
+    hashing_ = Job(hash_the_rest());
+  }
   checked_generation_.reset();
   saved_->last_counted = {};
 }
 
+// No start waits for this. Until it has ended, a file that is touched and lacks its checksum counts as changed.
+Task<> InputTracker::hash_the_rest() {
+  Task<Stamps> hashing =
+      in_thread([inputs = inputs_] { return std::make_shared<const std::vector<FileStamp>>(with_checksums(*inputs)); });
+  inputs_ = co_await hashing;
+}
+
 void InputTracker::reset() {
+  hashing_ = {};
   inputs_ = writable_ = of_snapshot_ = nullptr;
   incomplete_ = false;
 }
 
 Task<std::optional<InputChange>> InputTracker::find_deployment() {
   if (!inputs_) co_return std::nullopt;
-  const Stamps inputs = inputs_;
-  Task<std::vector<InputChange>> finding = in_thread([inputs, writes = saved_->writes, saved = saved_->files] {
-    writes->collect();
-    return find_changes(saved.empty() ? *inputs : without(*inputs, saved), *writes, false);
-  });
+  Task<std::vector<InputChange>> finding =
+      in_thread([inputs = inputs_, writes = saved_->writes, saved = saved_->files] {
+        writes->collect();
+        return find_changes(saved.empty() ? *inputs : without(*inputs, saved), *writes, false);
+      });
   std::vector<InputChange> changes = co_await finding;
-  if (inputs != inputs_) co_return std::nullopt;
+  if (!inputs_) co_return std::nullopt;
   std::erase_if(changes, [](const InputChange& change) { return change.by == By::kWorker; });
   std::ranges::stable_partition(changes, &InputChange::rewritten);
   if (changes.empty()) co_return std::nullopt;
@@ -136,11 +148,16 @@ Task<std::string> InputTracker::find_change_in_warm_up() {
   } catch (const Error&) {
     co_return "";  // it has died, and its successor reads the files anew
   }
-  Task<std::string> finding =
+  Task<> finding =
       in_thread([accesses = std::move(accesses), own = own_folders(), command = context_.config.command.value()] {
-        return change_during_warm_up(accesses, input_rules(command, own));
+        find_inputs(accesses, input_rules(command, own), Reading::kNone);
       });
-  co_return co_await finding;
+  try {
+    co_await finding;
+  } catch (const Error& change) {
+    co_return change.what();
+  }
+  co_return "";
 }
 
 // A file that is known to be saved is not read again for the version's sake, as it may be a large database.
@@ -252,6 +269,7 @@ void InputTracker::inherit(const Json& saved) {
   if (!saved.at("inputs").is_null()) {
     inputs_ = std::make_shared<const std::vector<FileStamp>>(saved.at("inputs").get<std::vector<FileStamp>>());
     writable_ = writable_among(*inputs_);
+    hashing_ = Job(hash_the_rest());
   }
   saved.at("saved").get_to(saved_->files);
   saved_->last_file = saved.at("last_file");

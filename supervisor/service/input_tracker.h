@@ -21,7 +21,7 @@ class InputTracker {
   bool active() const { return saved_ != nullptr; }
 
   // What an instance that was started cold has used so far. Throws an Error if that cannot be told, or has changed.
-  Task<Inputs> learn(ProcessInstance& instance);
+  Task<Inputs> learn(ProcessInstance& instance, Reading reading);
   // For a copy of a snapshot, before it gets a request.
   Task<> adopt(ProcessInstance& instance, const Snapshot& snapshot);
   // A replica serves although learn() has failed for it, so a restart must make a new version.
@@ -55,6 +55,7 @@ class InputTracker {
   Task<> add(ProcessInstance& instance, std::vector<FileStamp> files);
   Task<> check(bool suspects_too);
   void note_saved(const std::string& path);
+  Task<> hash_the_rest();
   Task<> keep_checking();
   Task<> watch_inherited();
 
@@ -67,6 +68,7 @@ class InputTracker {
   bool incomplete_ = false;
   std::optional<uint64_t> checked_generation_;
   Job checking_;
+  Job hashing_;
   Job inheriting_;
 };
 

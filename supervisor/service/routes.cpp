@@ -184,7 +184,7 @@ Task<Claim> Launcher::start_cold(Role role, Attempt& attempt) {
   }
   // A replica may serve with inputs that are in doubt, but nothing may be kept for later that has them.
   try {
-    co_await inputs_.learn(processes_of(*claim));
+    co_await inputs_.learn(processes_of(*claim), Reading::kOwnSmallFiles);
   } catch (const Error& error) {
     if (error.kind() == Error::Kind::kBadInput) why_no_copy_ = error.what();
     if (role != Role::kActive) throw;
@@ -309,7 +309,7 @@ Task<> Launcher::look_for_hazards(ProcessInstance& instance) {
 Task<Snapshot> Launcher::dump(Claim donor, Phases& phases, Origin origin) {
   const Duration warm_up = Clock::now() - processes_of(*donor).created();
   co_await processes_of(*donor).suspend(phases);
-  Inputs inputs = co_await inputs_.learn(processes_of(*donor));  // again, for what its hooks have done
+  Inputs inputs = co_await inputs_.learn(processes_of(*donor), Reading::kAll);  // with what its hooks have done
   Snapshot snapshot = co_await snapshots_.write(processes_of(*donor), warm_up, origin, std::move(inputs));
   phases.end("dump");
   co_return snapshot;

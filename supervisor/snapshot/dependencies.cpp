@@ -102,9 +102,13 @@ std::vector<FileStamp> with_checksums(std::vector<FileStamp> stamps) {
     constexpr int kLowest = 19;
     ::setpriority(PRIO_PROCESS, ::gettid(), kLowest);
     for (FileStamp& stamp : stamps) {
-      if (!stamp.checksum.empty() || !is_untouched(stamp)) continue;
-      std::string checksum = checksum_of(stamp);
-      if (is_untouched(stamp)) stamp.checksum = std::move(checksum);
+      if (!stamp.checksum.empty() || stamp.kind != FileStamp::Kind::kContents || !is_untouched(stamp)) continue;
+      try {
+        std::string checksum = checksum_of(stamp);
+        if (is_untouched(stamp)) stamp.checksum = std::move(checksum);
+      } catch (const Error&) {
+        continue;  // it is being replaced
+      }
     }
   }).get();
   return stamps;

@@ -60,8 +60,8 @@ bool looks_random(std::string_view name) {
 
 class InputFinder {
  public:
-  InputFinder(const std::vector<Access>& accesses, const InputRules& rules, bool with_checksums)
-      : rules_(rules), with_checksums_(with_checksums) {
+  InputFinder(const std::vector<Access>& accesses, const InputRules& rules, Reading reading)
+      : rules_(rules), reading_(reading) {
     for (const Access& access : accesses) accesses_[access.path] = &access;
   }
 
@@ -193,12 +193,17 @@ class InputFinder {
 
   void add(FileStamp stamp, FileStamp::Kind kind) {
     stamp.kind = kind;
-    if (with_checksums_) stamp.checksum = checksum_of(stamp);
+    const bool is_file = kind == FileStamp::Kind::kContents && stamp.bytes > 0;
+    if (reading_ == Reading::kAll || !is_file) {
+      stamp.checksum = checksum_of(stamp);
+    } else if (reading_ == Reading::kOwnSmallFiles && !is_installed(stamp.path)) {
+      stamp.checksum = quick_checksum_of(stamp);
+    }
     inputs_.files.push_back(std::move(stamp));
   }
 
   const InputRules& rules_;
-  bool with_checksums_;
+  Reading reading_;
   std::map<std::string, const Access*> accesses_;
   Inputs inputs_;
 };
@@ -229,20 +234,11 @@ bool is_installed(const std::string& path) {
   return of_system || contains_any(path, kPackageNames);
 }
 
-Inputs find_inputs(const std::vector<Access>& accesses, const InputRules& rules) {
+Inputs find_inputs(const std::vector<Access>& accesses, const InputRules& rules, Reading reading) {
   try {
-    return InputFinder(accesses, rules, true).find();
+    return InputFinder(accesses, rules, reading).find();
   } catch (const fs::filesystem_error& error) {
     fail("{}", error.what());
-  }
-}
-
-std::string change_during_warm_up(const std::vector<Access>& accesses, const InputRules& rules) {
-  try {
-    InputFinder(accesses, rules, false).find();
-    return {};
-  } catch (const std::runtime_error& error) {
-    return error.what();
   }
 }
 

@@ -24,12 +24,12 @@ struct Inputs {
   std::vector<std::string> temporary;  // the files and folders that it made with mkstemp() and mkdtemp()
 };
 
+// Which files to read for their checksums. with_checksums() can fill in the others later.
+enum class Reading : uint8_t { kNone, kOwnSmallFiles, kAll };
+
 // Throws an Error if someone else has changed an input since the program first used it, for then the program holds
 // what is no longer on disk.
-Inputs find_inputs(const std::vector<Access>& accesses, const InputRules& rules);
-
-// That Error's message alone, or nothing. It reads no file.
-std::string change_during_warm_up(const std::vector<Access>& accesses, const InputRules& rules);
+Inputs find_inputs(const std::vector<Access>& accesses, const InputRules& rules, Reading reading = Reading::kAll);
 
 // Whether it belongs to the system's libraries, or to a package of Python or Node.
 bool is_installed(const std::string& path);

@@ -64,7 +64,9 @@ class Deployment:
             wait_for(lambda: any(each["usable"] for each in self.server.snapshots()), "a snapshot")
             self.server.wait()
         act()
-        assert not restorable or self.server.worker()["last_recovery"]["route"] == "snapshot"
+        recovery = self.server.worker()["last_recovery"]
+        if restorable and recovery["route"] != "snapshot":  # a tiny program starts sooner than it is restored
+            assert recovery["skipped"]["snapshot"].startswith("it has been slower")
 
     def edit(self, number):
         edited = shutil.copy(self.code, self.folder / "edited")

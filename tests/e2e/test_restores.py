@@ -31,6 +31,8 @@ def app(program, folder):
         (folder / "main.py").write_text(f"{imports}{textwrap.dedent(code)}\nserve(answer)\n")
         env = {"TMPDIR": folder / "tmp", "XDG_CACHE_HOME": folder.with_name("cache")}
         keys = {"command": [sys.executable, "main.py"], "cwd": folder, "ready": "tcp", "env": env} | keys
+        # By default the fastest route is taken, which for so small a program may be a cold start.
+        keys.setdefault("recovery", ["standby", "snapshot"] if "standby" in keys else ["snapshot"])
         server = program(options={"env": inherited or {}}, **keys)
         server.wait(**{"active": keys.get("replicas", 1), "standby": keys.get("standby", 0)})
         return server
@@ -112,6 +114,19 @@ def test_signals_do_not_disturb_a_program_that_is_being_watched(app):
         answer = lambda _: missed
     """
     assert app(code, recovery=["cold"]).get() == 0
+
+
+def test_large_weights_that_are_written_again_unchanged_are_no_new_version(app, folder, tmp_path):
+    weights = folder / "data/weights"
+    weights.write_bytes(bytes(20 << 20))
+    server = app('Path("data/weights").read_bytes()\nanswer = str', recovery=["cold"])
+    known = tmp_path / "state/checksums"
+    wait_for(lambda: known.exists() and f"{weights.stat().st_ino} " in known.read_text(), "the checksum")
+    Path(shutil.copy(weights, folder / "data/again")).replace(weights)
+    wait_for(lambda: server.worker()["changed"] is None, "the rest of the hashing")
+    assert server.ask("reload")["unchanged"] == ["app"]
+    weights.write_bytes(bytes(20 << 20)[1:] + b"!")
+    assert server.ask("reload")["changed"] == ["app"]
 
 
 def test_saved_state_voids_spares_at_once_and_settles_on_cold_starts(app, folder):
