@@ -139,12 +139,12 @@ Task<std::string> InputTracker::find_change_in_warm_up() {
   const auto is_warming_up = [](const auto& each) {
     return each->state() == Instance::State::kStarting && each->pid() != 0;
   };
-  const auto found = std::ranges::find_if(context_.instances.all(), is_warming_up);
-  if (!active() || inputs_ || found == context_.instances.all().end()) co_return "";
-  const std::shared_ptr<Instance> instance = *found;
+  const Instances::List instances = context_.instances.all();  // a copy, which keeps them alive meanwhile
+  const auto instance = std::ranges::find_if(instances, is_warming_up);
+  if (!active() || inputs_ || instance == instances.end()) co_return "";
   std::vector<Access> accesses;
   try {
-    accesses = co_await processes_of(*instance).accesses();
+    accesses = co_await processes_of(**instance).accesses();
   } catch (const Error&) {
     co_return "";  // it has died, and its successor reads the files anew
   }

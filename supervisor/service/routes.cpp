@@ -25,18 +25,12 @@ void note_slower_routes(const RouteTimes& times, Attempt& attempt) {
 
 Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
   if (!attempt.only_snapshot.empty()) co_return co_await take_only_snapshot(attempt);
-  if (attempt.cause == Attempt::Cause::kRestart && !context_.config.command) {
-    for (const auto& each : context_.instances.all()) {
-      const bool spare = each->role == Role::kStandby || each->role == Role::kParked;
-      if (spare && processes_of(*each).created() <= inherited_at_) each->kill();  // it runs another release's engine
-    }
-  }
   if (role == Role::kActive && attempt.cause != Attempt::Cause::kRestart) {
     Claim roused = co_await take_resting(attempt);
     if (roused) co_return roused;
   }
   if (role != Role::kActive && !inputs_.why_settled().empty()) fail_input("{}", inputs_.why_settled());
-  if (role == Role::kActive) co_await inputs_.end_outdated_spares();
+  if (role == Role::kActive) co_await end_unfit_spares(attempt);
   std::optional<Error> last_error;
   for (const Route route : order()) {
     const bool spare = route == Route::kStandby || route == Route::kParked;
@@ -67,6 +61,16 @@ Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
     }
   }
   throw Error(last_error.value());  // the cold route is always tried
+}
+
+Task<> Launcher::end_unfit_spares(const Attempt& attempt) {
+  if (attempt.cause == Attempt::Cause::kRestart && !context_.config.command) {
+    for (const auto& each : context_.instances.all()) {
+      const bool spare = each->role == Role::kStandby || each->role == Role::kParked;
+      if (spare && processes_of(*each).created() <= inherited_at_) each->kill();  // it runs another release's engine
+    }
+  }
+  co_await inputs_.end_outdated_spares();
 }
 
 // The replicas that a park has put to rest come first, whatever `recovery` says.
