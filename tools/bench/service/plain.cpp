@@ -66,7 +66,7 @@ Task<> dump(const Lab& lab, Program& program, Image& image) {
               {formatted("--tree={}", image.main_pid), "--link-remap", "--skip-in-flight", "--ghost-limit=1G"});
   for (const uint64_t inode : image.wiring.channel_inodes) argv.push_back(formatted("--external=unix[{}]", inode));
   co_await run_criu(sandbox, image.criu, std::move(argv), std::vector<UniqueFd>(), lab.long_deadline());
-  image.shared_files = save_shared_files(shm, image.folder);
+  image.shared_files = save_shared_files(shm, {}, image.folder);
   co_await program.end();
 }
 
