@@ -72,7 +72,7 @@ class Launcher : public Routes {
 
   Task<Claim> take(Route route, Instance::Role role, Attempt& attempt);
   Task<Claim> take_only_snapshot(Attempt& attempt);
-  Task<> end_unfit_spares(const Attempt& attempt);
+  Task<> check_spares(Instance::Role role, const Attempt& attempt);
   Task<Claim> take_resting(Attempt& attempt);
   Task<Claim> take_spare(Instance::Role spare, Attempt& attempt);
   Task<Claim> restore(Snapshot snapshot, Instance::Role role, Attempt& attempt, bool proven);

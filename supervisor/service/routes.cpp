@@ -29,8 +29,7 @@ Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
     Claim roused = co_await take_resting(attempt);
     if (roused) co_return roused;
   }
-  if (role != Role::kActive && !inputs_.why_settled().empty()) fail_input("{}", inputs_.why_settled());
-  if (role == Role::kActive) co_await end_unfit_spares(attempt);
+  co_await check_spares(role, attempt);
   std::optional<Error> last_error;
   for (const Route route : order()) {
     const bool spare = route == Route::kStandby || route == Route::kParked;
@@ -63,7 +62,12 @@ Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
   throw Error(last_error.value());  // the cold route is always tried
 }
 
-Task<> Launcher::end_unfit_spares(const Attempt& attempt) {
+// Refuses to make a spare that would be of no use, and ends those that may not become a replica.
+Task<> Launcher::check_spares(Role role, const Attempt& attempt) {
+  if (role != Role::kActive) {
+    if (const std::string why = inputs_.why_settled(); !why.empty()) fail_input("{}", why);
+    co_return;
+  }
   if (attempt.cause == Attempt::Cause::kRestart && !context_.config.command) {
     for (const auto& each : context_.instances.all()) {
       const bool spare = each->role == Role::kStandby || each->role == Role::kParked;
