@@ -148,6 +148,8 @@ std::string render_worker(const Json& worker) {
     const std::map<std::string, std::string> verbs{{"death", "recovered"}, {"wake", "woke"}, {"migrate", "moved"}};
     text += field(verbs.contains(last["cause"]) ? verbs.at(last["cause"]) : "started",
                   formatted("{}, by {}", text_of(last["time"]), render_recovery(last)));
+    if (last.contains("repaired_bytes"))
+      text += field("repaired", format_bytes(last["repaired_bytes"]) + " of its slabs");
   }
   return text;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "config/engines.h"
 #include "config/env_file.h"
 #include "config/requests.h"
 #include "config/values.h"
@@ -67,40 +68,8 @@ constexpr Key<CommandConfig> kCommandKeys[] = {
     {"ignore_env",
      [](auto& value, auto& to) { to.ignore_env = value.each([](const Setting& name) { return name.text(); }); }},
     {"devices", read_devices},
+    {"slabs", [](auto& value, auto& to) { to.slabs = value.flag(); }},
 };
-
-// A wrapper script may not pass arguments on, so they are added only to vLLM's own command line.
-void add_vllm_arguments(Argv& argv) {
-  const auto has = [&argv](std::string_view start) {
-    return std::ranges::any_of(argv, [start](const std::string& argument) { return argument.starts_with(start); });
-  };
-  const auto is_vllm = [](const fs::path& argument) { return argument.filename() == "vllm"; };
-  if (std::ranges::none_of(argv, is_vllm) && !has("vllm.entrypoints.")) return;
-  if (!has("--enable-sleep-mode") && !has("--enable_sleep_mode")) argv.emplace_back("--enable-sleep-mode");
-  if (!has("--host")) argv.insert(argv.end(), {"--host", "127.0.0.1"});
-  if (!has("--port")) argv.insert(argv.end(), {"--port", "${PORT}"});
-}
-
-// Level-2 sleep discards the weights and the KV cache. Waking only allocates them again, so the weights are reloaded
-// in between. These endpoints exist only in development mode, and clients must not reach them.
-void apply_vllm_preset(const Setting& worker, CommandConfig& command) {
-  add_vllm_arguments(command.argv);
-  command.env.try_emplace("VLLM_SERVER_DEV_MODE", "1");
-  command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
-  if (worker.find("ready") == nullptr) command.ready = {Readiness::Kind::kHttp, "/health"};
-  if (command.liveness.empty()) command.liveness = "/health";
-  command.progress_metrics = "vllm:";
-  if (worker.find("public_paths") == nullptr) {
-    command.public_paths = {"/v1",         "/health",  "/ping",     "/version", "/metrics", "/tokenize",
-                            "/detokenize", "/pooling", "/classify", "/score",   "/rerank",  "/v2/rerank"};
-  }
-  command.before_snapshot.emplace_back(HttpRequest{"POST", "/sleep?level=2"});
-  command.after_restore.insert(
-      command.after_restore.begin(),
-      {HttpRequest{"POST", "/wake_up?tags=weights"},
-       HttpRequest{"POST", "/collective_rpc", R"({"method":"reload_weights"})"},
-       HttpRequest{"POST", "/wake_up?tags=kv_cache"}, HttpRequest{"POST", "/reset_prefix_cache"}});
-}
 
 }  // namespace
 
@@ -110,17 +79,20 @@ Names command_key_names() {
   return names;
 }
 
-CommandConfig read_command(const Setting& worker) {
-  CommandConfig command;
-  read_keys<CommandConfig>(worker, kCommandKeys, command);
-  if (const Setting* preset = worker.find("preset")) {
-    preset->parsed([](std::string_view name) { return choose(name, {"vllm"}); });
-    apply_vllm_preset(worker, command);
-  }
-  if (const Setting* interval = worker.find("liveness_interval"); interval != nullptr && command.liveness.empty()) {
+void read_command(const Setting& table, WorkerConfig& worker) {
+  CommandConfig& command = worker.command.emplace();
+  read_keys<CommandConfig>(table, kCommandKeys, command);
+  const auto has = [&table](std::string_view key) { return table.find(key) != nullptr; };
+  if (has("preset")) table.find("preset")->parsed([](std::string_view name) { return choose(name, {"vllm"}); });
+  if (has("preset") || runs_vllm(command.argv))
+    apply_vllm_preset(worker, {has("ready"), has("slabs"), has("preset"), has("public_paths")});
+  if (const Setting* interval = table.find("liveness_interval"); interval != nullptr && command.liveness.empty()) {
     interval->refuse("has no effect without `liveness`");
   }
-  return command;
+}
+
+bool may_be_snapshotted(const WorkerConfig& worker) {
+  return worker.command && (worker.recovery.empty() || std::ranges::count(worker.recovery, Route::kSnapshot) > 0);
 }
 
 bool is_public(const CommandConfig& command, std::string_view path) {

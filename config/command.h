@@ -8,6 +8,6 @@ namespace stoker {
 Names command_key_names();
 
 // Reads a command worker's own keys from its table, and merges its preset in.
-CommandConfig read_command(const Setting& worker);
+void read_command(const Setting& table, WorkerConfig& worker);
 
 }  // namespace stoker

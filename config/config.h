@@ -62,7 +62,8 @@ struct Readiness {
 
 struct CanaryConfig {
   HttpRequest request;
-  std::string pointer;  // a valid JSON pointer to the part of the answer to compare; empty for the whole body
+  std::string pointer;          // a valid JSON pointer to the part of the answer to compare; empty for the whole body
+  bool may_be_refused = false;  // then the status is its answer: a preset cannot know that the model generates text
 
   bool operator==(const CanaryConfig&) const = default;
 };
@@ -77,8 +78,6 @@ struct CommandConfig {
   std::optional<CanaryConfig> canary;
   std::string liveness;  // a path; empty for no probe
   Duration liveness_interval = std::chrono::seconds(10);
-  std::string
-      progress_metrics;  // from a preset: how the names begin of the metrics that each step of the engine changes
   int stop_signal = SIGTERM;
   Duration stop_timeout = std::chrono::seconds(10);
   std::string path_prefix;                // empty, or "/like/this" with no slash at the end
@@ -90,6 +89,12 @@ struct CommandConfig {
   std::vector<fs::path> ignore_files;      // absolute, perhaps with wildcards
   std::vector<std::string> ignore_env;     // names, perhaps with wildcards
   std::vector<int> devices;                // GPU indexes; if there are any, WorkerConfig::device is "auto"
+  bool slabs = false;                      // its large GPU allocations outlive its processes
+
+  // Only a preset sets these.
+  std::string progress_metrics;           // how the names begin of the metrics that each step of the engine changes
+  std::vector<std::string> served_names;  // the engine's own names for its model
+  bool holds_only_cache = false;          // a copy of its snapshot is as good as a replica that has served
 
   bool operator==(const CommandConfig&) const = default;
 };
@@ -186,6 +191,9 @@ std::string parse_device(std::string_view text);            // as WorkerConfig::
 ListenAddress parse_listen_address(std::string_view text);  // "HOST:PORT", "[::1]:8000", "HOST", ":8000", "8000"
 Readiness parse_readiness(std::string_view text);           // "/health", "tcp", "notify", "log:TEXT"
 bool means_fp8(std::string_view quantize);                  // "fp8" or "none"
+
+// True for a command whose routes include the snapshot.
+bool may_be_snapshotted(const WorkerConfig& worker);
 
 // The spares that were asked for in so many words.
 struct SpareCounts {

@@ -158,7 +158,7 @@ WorkerConfig read_worker(const Setting& table, const fs::path& folder, std::vect
   read_keys<WorkerConfig>(table, kSharedKeys, worker);
   read_keys<SpareCounts>(table, kSpareKeys, spares);
   read_keys<EngineConfig>(table, kEngineKeys, worker.engine);
-  if (table.find("command") != nullptr) worker.command = read_command(table);
+  if (table.find("command") != nullptr) read_command(table, worker);
 
   apply_defaults(worker, spares, folder);
   if (const std::optional<Objection> objection = find_objection(worker)) {

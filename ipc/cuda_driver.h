@@ -113,6 +113,8 @@ inline constexpr Call<size_t*, Device> device_bytes{"cuDeviceTotalMem_v2"};
 
 inline constexpr Call<Context*, Device> retain_primary_context{"cuDevicePrimaryCtxRetain"};
 inline constexpr Call<Device> release_primary_context{"cuDevicePrimaryCtxRelease_v2"};
+inline constexpr Call<Device, unsigned*, int*> primary_context_state{"cuDevicePrimaryCtxGetState"};
+inline constexpr Call<Context*> current_context{"cuCtxGetCurrent"};
 inline constexpr Call<Context> push_context{"cuCtxPushCurrent_v2"};
 inline constexpr Call<Context*> pop_context{"cuCtxPopCurrent_v2"};
 inline constexpr Call<> synchronize{"cuCtxSynchronize"};
@@ -131,6 +133,7 @@ inline constexpr Call<Address, size_t, size_t, Allocation, uint64_t> map{"cuMemM
 inline constexpr Call<Address, size_t> unmap{"cuMemUnmap"};
 inline constexpr Call<Address, size_t, const Access*, size_t> set_access{"cuMemSetAccess"};
 
+inline constexpr Call<Address*, size_t> allocate_plainly{"cuMemAlloc_v2"};
 inline constexpr Call<Address, Address, size_t> copy{"cuMemcpy"};
 inline constexpr Call<void*, size_t, unsigned> pin{"cuMemHostRegister_v2"};
 inline constexpr Call<void*> unpin{"cuMemHostUnregister"};

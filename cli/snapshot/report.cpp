@@ -146,6 +146,8 @@ std::string note_on_regions(const Snapshot& snapshot) {
       lacking.push_back(region.name);
   }
   if (lacking.empty() || reloads_its_regions(snapshot)) return {};
+  if (lacking.front() == kBaselineRegion)
+    return "its baseline has not been written yet, so no other supervisor can use it";
   return formatted("it lacks its regions ({}): a supervisor without them starts cold once; export --regions adds them",
                    join(lacking, ", "));
 }

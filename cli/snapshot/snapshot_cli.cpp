@@ -91,6 +91,7 @@ std::vector<RegionHandle> regions_to_export(const Options& options, const Snapsh
     ProgressLine progress("verifying regions");
     return open_saved_regions(snapshot, std::ref(progress));
   }
+  if (has_region(snapshot.manifest, kBaselineRegion)) fail("its baseline has not been written yet");
   if (!options.live_regions) fail("only a running supervisor has its regions");
   return options.live_regions(snapshot);
 }
@@ -193,8 +194,9 @@ int export_to(const Options& options, const std::string& id, const std::string& 
   const auto write = [&](int fd) {
     if (::isatty(fd) != 0) fail_input("will not write an archive to a terminal");
     try {
-      const std::vector<RegionHandle> regions =
-          with_regions ? regions_to_export(options, snapshot) : std::vector<RegionHandle>();
+      const std::vector<RegionHandle> regions = with_regions || has_region(snapshot.manifest, kBaselineRegion)
+                                                    ? regions_to_export(options, snapshot)
+                                                    : std::vector<RegionHandle>();
       ProgressLine progress("exporting");
       export_snapshot(snapshot, regions, fd, std::ref(progress));
     } catch (const Error& error) {

@@ -77,6 +77,7 @@ Task<std::string_view> Supervisor::apply(WorkerConfig wanted, bool retry_failed)
     co_await added->start();
     co_return "added";
   }
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the list may change during the wait
   const std::shared_ptr<Worker> worker = *found;
   const bool changed = co_await worker->reload(wanted, retry_failed);
   co_return changed ? "changed" : "unchanged";

@@ -59,11 +59,22 @@ Task<UniqueFd> Copier::copy(RegionHandle from, RegionHandle to, std::vector<Span
                             std::function<void()> on_moving) {
   uint64_t bytes = 0;
   for (const Span& span : spans) bytes += span.bytes;
-  timeout += std::chrono::seconds(bytes / kSlowestBytesPerSecond);
-
   const uint64_t call = next_call_++;
   process().link.send(
       encode<copier_call::Request>(copier_call::Copy{call, std::move(from), std::move(to), std::move(spans)}));
+  Copied answer = co_await await_answer(call, bytes, timeout, std::move(on_moving));
+  co_return std::move(answer.created);
+}
+
+Task<Copied> Copier::work_on_slabs(copier_call::SlabWork work, Duration timeout) {
+  const uint64_t call = work.call = next_call_++;
+  const uint64_t bytes = work.store.bytes;
+  process().link.send(encode<copier_call::Request>(std::move(work)));
+  co_return co_await await_answer(call, bytes, timeout, nullptr);
+}
+
+Task<Copied> Copier::await_answer(uint64_t call, uint64_t bytes, Duration timeout, std::function<void()> on_moving) {
+  timeout += std::chrono::seconds(bytes / kSlowestBytesPerSecond);
   calls_[call].on_moving = std::move(on_moving);
   std::optional<Copied>& answer = calls_[call].answer;
   const Finally forget([this, call] { calls_.erase(call); });
@@ -71,7 +82,7 @@ Task<UniqueFd> Copier::copy(RegionHandle from, RegionHandle to, std::vector<Span
   const bool in_time = co_await answered_.until(answered, after(timeout));
   if (!in_time) give_up_on_process(formatted("the copier did not answer within {}", format_duration(timeout)));
   if (!answer->error.empty()) throw Error(answer->error);
-  co_return std::move(answer->created);
+  co_return std::move(*answer);
 }
 
 void Copier::pin(int fd) {

@@ -28,6 +28,9 @@ class Copier {
   Task<UniqueFd> copy(RegionHandle from, RegionHandle to, std::vector<Span> spans, Duration timeout,
                       std::function<void()> on_moving = {});
 
+  // The same holds for this.
+  Task<copier_call::Copied> work_on_slabs(copier_call::SlabWork work, Duration timeout);
+
   // Keeps a memfd pinned, in the background. It must stay open until unpin().
   void pin(int fd);
   void unpin(int fd);
@@ -50,6 +53,8 @@ class Copier {
   };
 
   Process& process();
+  Task<copier_call::Copied> await_answer(uint64_t call, uint64_t bytes, Duration timeout,
+                                         std::function<void()> on_moving);
   void receive(copier_call::Reply reply);
   void give_up_on_process(const std::string& reason);
   Task<> replace_process();

@@ -23,6 +23,7 @@
 #include "supervisor/driver/copier_protocol.h"
 #include "supervisor/driver/gpu_mover.h"
 #include "supervisor/driver/parent.h"
+#include "supervisor/driver/slab_work.h"
 
 namespace stoker::copier_call {
 namespace {
@@ -90,6 +91,7 @@ class Server {
     const Overloaded handle{[this](Pin& call) { pin(std::move(call.fd)); },
                             [this](const Unpin& call) { unpin(call.fd.get()); },
                             [this](const Freed& call) { note_freed(call.bytes); },
+                            [this](SlabWork& call) { begin(std::make_shared<SlabWork>(std::move(call))); },
                             [this](Copy& call) { begin(std::make_shared<Copy>(std::move(call))); }};
     while (std::optional<Frame> frame = channel_.receive()) {
       auto request = decode<Request>(std::move(*frame));
@@ -163,6 +165,31 @@ class Server {
     });
   }
 
+  void begin(std::shared_ptr<SlabWork> call) {
+    open_gpu();
+    try {
+      if (!gpu_) throw Error(why_no_gpu_);
+      if (!kernels_) kernels_.emplace(*gpu_);
+    } catch (const Error& error) {
+      return send(Copied{call->call, error.what()});
+    }
+    run_in_background([this, in_ram = pinned(call->store), call]() mutable {
+      Copied answer{.call = call->call};
+      try {
+        MappedSlabs slabs(*kernels_, gpu_->index(), *call, answer);
+        const End store = call->store.fd ? open(call->store, in_ram, call->kind == SlabWork::Kind::kSave) : End{};
+        std::byte* const stored = store.data();
+        slabs.carry_out(stored, in_ram && in_ram->is_pinned());
+        // A recovery need not wait for the unmapping, but a park must find the memory free.
+        if (call->kind == SlabWork::Kind::kRepair) return send(std::move(answer));
+      } catch (const std::exception& error) {
+        answer = {call->call, error.what()};
+      }
+      call.reset();
+      send(std::move(answer));
+    });
+  }
+
   void send(const Reply& answer) {
     const std::scoped_lock lock(sending_);
     channel_.send(encode(answer));
@@ -201,7 +228,8 @@ class Server {
   Channel channel_;
   std::mutex sending_;
   std::string gpu_uuid_;
-  std::optional<GpuMover> gpu_;  // set before any thread uses it
+  std::optional<GpuMover> gpu_;  // set before any thread uses it, as is the next
+  std::optional<ChunkKernels> kernels_;
 
   // Of the main thread.
   std::string why_no_gpu_;

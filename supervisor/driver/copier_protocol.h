@@ -6,7 +6,9 @@
 #include <variant>
 #include <vector>
 
+#include "ipc/slab_protocol.h"
 #include "ipc/worker_protocol.h"
+#include "supervisor/driver/chunk_hash.h"
 
 // What the supervisor and a stoker-copier say to each other. Copies run side by side, and each is answered once.
 //
@@ -45,6 +47,24 @@ struct Copy {
   static auto fields(auto& m) { return std::tie(m.call, m.from, m.to, m.spans); }
 };
 
+// Work on the chunks of some slabs, taken in order. Slabs without a descriptor are created first.
+struct SlabWork {
+  enum class Kind : uint8_t {
+    kHash,
+    kSave,    // copy those that have a slot to the store
+    kRepair,  // copy from the store, or zero, those that differ from their digests
+  };
+
+  uint64_t call = 0;
+  Kind kind = Kind::kHash;
+  uint64_t secret = 0;
+  std::vector<Slab> slabs;
+  std::vector<ChunkDigest> digests;
+  std::vector<int64_t> slots;
+  RegionHandle store;
+  static auto fields(auto& m) { return std::tie(m.call, m.kind, m.secret, m.slabs, m.digests, m.slots, m.store); }
+};
+
 // That much of the GPU's memory is being given back to the driver.
 struct Freed {
   uint64_t bytes = 0;
@@ -61,10 +81,17 @@ struct Copied {
   uint64_t call = 0;
   std::string error;  // empty if it worked
   UniqueFd created;
-  static auto fields(auto& m) { return std::tie(m.call, m.error, m.created); }
+  // The rest answers a SlabWork.
+  std::vector<UniqueFd> created_slabs;
+  std::vector<ChunkDigest> digests;
+  uint64_t repaired_bytes = 0;
+  bool corrupt = false;  // a chunk from the store differs from its digest
+  static auto fields(auto& m) {
+    return std::tie(m.call, m.error, m.created, m.created_slabs, m.digests, m.repaired_bytes, m.corrupt);
+  }
 };
 
-using Request = std::variant<Pin, Unpin, Copy, Freed>;
+using Request = std::variant<Pin, Unpin, Copy, Freed, SlabWork>;
 using Reply = std::variant<Copied, Moving>;
 
 }  // namespace copier_call

@@ -25,7 +25,8 @@ bool is_command(const std::shared_ptr<Worker>& worker) { return worker->config()
 }  // namespace
 
 std::vector<std::string> listed_names(const WorkerConfig& worker, const Config& config) {
-  std::vector<std::string> names = worker.models;
+  std::vector<std::string> names =
+      worker.models.empty() && worker.command ? worker.command->served_names : worker.models;
   // A program may refuse the worker's own name, so that is listed only if there is no other.
   if (worker.command && !names.empty()) return names;
   const std::string& own = worker.command || !config.file.empty() ? worker.name : worker.engine.model;
@@ -44,7 +45,9 @@ std::shared_ptr<Worker> WorkerFinder::by_name(std::string_view model) const {
   for (const auto& worker : workers_) {
     const WorkerConfig& config = worker->config();
     if (config.name == model || std::ranges::count(config.models, model) > 0) return worker;
-    if (!by_its_files && !config.command && config.engine.model == model) by_its_files = worker;
+    const bool its_own =
+        config.command ? std::ranges::count(config.command->served_names, model) > 0 : config.engine.model == model;
+    if (!by_its_files && its_own) by_its_files = worker;
   }
   return by_its_files;
 }

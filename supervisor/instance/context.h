@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -48,6 +49,11 @@ struct WorkerContext {
   // As the `device` key spells it.
   const std::string& wanted_device() const { return moved_to.empty() ? config.device : moved_to.front(); }
 
+  // Slabs are of use only with snapshots, which a command on several GPUs cannot have.
+  bool uses_slabs() const {
+    return may_be_snapshotted(config) && config.command->slabs && gpu() && placement->devices.size() == 1;
+  }
+
   Host& host;
   const WorkerConfig& config;
   std::vector<std::string>& moved_to;
@@ -58,7 +64,9 @@ struct WorkerContext {
   std::shared_ptr<Placement> placement;  // on the CPU until a device has been chosen
   std::string files_digest;              // the same for two versions that read the same files
   Duration usual_readiness{};            // how long a restored copy takes to get ready; at first, a cold start's time
-  Job reservation;                       // held while a replica takes the memory that was made free for it
+  uint64_t slab_bytes = 0;               // of the GPU memory of an instance, once known
+  std::map<int, std::weak_ptr<Baseline>> inherited_baselines;  // by descriptor
+  Job reservation;  // held while a replica takes the memory that was made free for it
 };
 
 // For an exec: notes that a descriptor must outlive it, and gives the number to record; takes that descriptor back.

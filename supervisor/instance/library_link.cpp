@@ -1,10 +1,6 @@
 // The supervisor's side of the worker library: regions, warmth, faults and the lifeline.
 
-#include <stop_token>
-
-#include "base/finally.h"
 #include "base/overloaded.h"
-#include "ipc/lifeline.h"
 #include "supervisor/instance/process_instance.h"
 
 namespace stoker {
@@ -76,11 +72,7 @@ void ProcessInstance::hold_lifeline(UniqueFd lifeline) {
 }
 
 Task<> ProcessInstance::watch_lifeline(UniqueFd lifeline) {
-  std::stop_source stop;
-  const Finally end_thread([&stop] { stop.request_stop(); });
-  Task<bool> watching =
-      in_thread([fd = std::move(lifeline), token = stop.get_token()] { return wait_for_death(fd, token); });
-  const bool died = co_await watching;
+  const bool died = co_await until_lifeline_ends(std::move(lifeline));
   if (died) die("");
 }
 

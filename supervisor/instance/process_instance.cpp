@@ -65,6 +65,7 @@ Task<> ProcessInstance::spawn_restored(const Snapshot& snapshot, Phases& phases)
   gpu_pids_ = gpu_pids(snapshot, *sandbox);
   gpus_ = {snapshot.manifest.info.gpu_uuid, snapshot.manifest.info.visible_gpus};
   for (const RegionSize& region : snapshot.manifest.info.regions) region_names_.insert(region.name);
+  region_names_.erase(kBaselineRegion);
   if (snapshot.manifest.info.uses_library) library_ = Library::kDetached;
   set_state(State::kSuspended);
   adopt(std::move(sandbox), true);
@@ -101,6 +102,9 @@ Task<> ProcessInstance::suspend(Phases& phases) {
   if (library_ != Library::kUnused) co_await guard(detach(), limit, "detach its regions");
   phases.end("detach");
   set_state(State::kSuspended);
+  if (context_.uses_slabs()) co_await guard(detach_slabs(), context_.config.start_timeout, "detach its slabs");
+  if (baseline) phases.end("baseline");
+  before_checkpoint();
   co_await guard(checkpoint_gpu_processes(), kNoLimit, "");
   if (!gpu_pids_.empty()) phases.end("driver_checkpoint");
 }
@@ -119,6 +123,12 @@ Task<> ProcessInstance::checkpoint_gpu_processes() {
 }
 
 Task<> ProcessInstance::resume(Phases& phases) {
+  begin_repair();
+  co_await restore_context(phases);
+  co_await take_up_work(phases);
+}
+
+Task<> ProcessInstance::restore_context(Phases& phases) {
   const Duration limit = context_.config.start_timeout;
   placement_ = context_.placement;
   std::vector<GpuPair> remap;
@@ -126,9 +136,18 @@ Task<> ProcessInstance::resume(Phases& phases) {
     remap = plan_remap(gpus_, context_.host.driver.known_gpus(), placement_->place().gpu.value());
   }
   co_await guard(before_resume(), limit, "find room");
+  Job connecting = baseline ? Job(slabs_.connect(pids())) : Job();
   co_await guard(context_.host.driver.restore(gpu_pids_, context_.config.driver_timeout, remap), kNoLimit, "");
   gpus_ = remapped(gpus_, remap);
   if (!gpu_pids_.empty()) phases.end("driver_restore");
+  if (!baseline) co_return;
+  co_await guard(connecting.join(), context_.config.driver_timeout, "connect to be given its slabs");
+  set_state(State::kStarting);
+}
+
+Task<> ProcessInstance::take_up_work(Phases& phases) {
+  const Duration limit = context_.config.start_timeout;
+  if (baseline) co_await attach_slabs(phases);
   if (library_ != Library::kUnused) co_await guard(attach(phases), limit, "get its regions");
   const auto attached = [this] { return library_ != Library::kDetached; };
   bool unused = false;
@@ -160,6 +179,7 @@ Task<Snapshot> ProcessInstance::dump(DumpRequest request) {
   for (const std::string& name : region_names_) {
     request.info.regions.push_back({name, store_for(name).regions().at(name).bytes});
   }
+  if (baseline) request.info.regions.push_back({kBaselineRegion, baseline->store->bytes()});
   request.info.uses_library = library_ != Library::kUnused;
   request.info.port = port();
   request.info.visible_gpus = gpus_.seen;
@@ -266,6 +286,8 @@ Task<> ProcessInstance::await_end() {
   set_state(State::kExited);
   co_await sandbox_->gone();
   on_gone();
+  std::vector<Slab> slabs = repaired_.empty() ? slabs_.take() : std::exchange(repaired_, {});
+  if (placement_->regions.generation() == slab_generation_) placement_->free_slabs.put(std::move(slabs));
   set_state(State::kGone);
 }
 

@@ -13,6 +13,7 @@
 #include "supervisor/async/link.h"
 #include "supervisor/instance/context.h"
 #include "supervisor/instance/output_reader.h"
+#include "supervisor/instance/slab_link.h"
 #include "supervisor/policy/remap.h"
 #include "supervisor/process/sandbox.h"
 #include "supervisor/snapshot/dump.h"
@@ -34,6 +35,11 @@ class ProcessInstance : public Instance {
   Task<> suspend(Phases& phases);
   // It comes back on the worker's placement, wherever it was before.
   Task<> resume(Phases& phases);
+  // The two halves of resume(). A standby with a baseline waits between them, as it shares the replica's slabs.
+  Task<> restore_context(Phases& phases);
+  Task<> take_up_work(Phases& phases);
+  // Begins to make the slabs hold the baseline, beside the other steps. take_up_work() does it at the latest.
+  void begin_repair();
   // Writes a suspended instance to the store, which ends it. The regions and processes are filled in here.
   Task<Snapshot> dump(DumpRequest request);
   Task<std::string> run_canary();
@@ -66,6 +72,8 @@ class ProcessInstance : public Instance {
 
   std::string expected_canary;
   std::shared_ptr<const std::vector<FileStamp>> inputs;  // those that the worker itself might change; null if unknown
+  std::shared_ptr<Baseline> baseline;                    // while its slabs are detached
+  uint64_t repaired_bytes = 0;                           // by the last take_up_work()
 
  protected:
   static Launch with_worker_channel(Launch launch);
@@ -80,6 +88,7 @@ class ProcessInstance : public Instance {
   virtual void on_spawned(Sandbox& sandbox, bool restored) = 0;
   virtual Task<> until_warm() = 0;
   virtual Task<> before_suspend();
+  virtual void before_checkpoint() {}
   virtual Task<> before_resume();
   virtual Task<> after_resume();
   virtual Task<std::vector<pid_t>> find_gpu_processes() = 0;
@@ -120,6 +129,14 @@ class ProcessInstance : public Instance {
   Task<> throw_death();
   RegionStore& store_for(const std::string& region) const { return context_.host.store_for(region, *placement_); }
 
+  // slab_steps.cpp
+  Task<> detach_slabs();
+  Task<> repair();
+  Task<> attach_slabs(Phases& phases);
+  void inherit_baseline(int store, bool on_disk, const TakeFd& take);
+  Task<> share_slabs();
+  void on_slab_holder_death(pid_t pid);
+
   // library_link.cpp: the supervisor's side of the worker library
   void receive(FromWorker message);
   void require_budget(const RegionHandle& region) const;
@@ -140,6 +157,11 @@ class ProcessInstance : public Instance {
   std::unique_ptr<Sandbox> sandbox_;
   std::optional<Link> link_;
   std::optional<OutputReader> output_;
+  SlabLink slabs_{[this](pid_t pid) { on_slab_holder_death(pid); }};
+  std::vector<Slab> repaired_;
+  uint64_t slab_generation_ = 0;  // of the placement's regions, when it was given its slabs
+  std::optional<Job> repairing_;
+  Job sharing_slabs_;
   JobSet grants_;
   UniqueFd lifeline_fd_;
   Job lifeline_;

@@ -80,6 +80,9 @@ Json ProcessInstance::serialize(const KeepFd& keep) const {
              {"sandbox", sandbox_->save(keep)},
              {"link", keep(link_->fd())},
              {"output", keep(output_->fd())}};
+  if (baseline) saved["baseline"] = {keep(baseline->store->fd()), baseline->store->on_disk()};
+  for (const Slab& slab : slabs_.held())
+    saved["slabs"].push_back({slab.process, slab.address, slab.bytes, keep(slab.fd.get())});
   if (lifeline_fd_) saved["lifeline"] = keep(lifeline_fd_.get());
   return saved;
 }
@@ -92,6 +95,10 @@ void ProcessInstance::inherit(const Json& saved, const TakeFd& take) {
   library_ = saved.at("library");
   set_state(saved.at("state"));
   watch(Sandbox::inherit(saved.at("sandbox"), take), take(saved.at("link")), take(saved.at("output")));
+  if (saved.contains("baseline")) inherit_baseline(saved["baseline"].at(0), saved["baseline"].at(1), take);
+  for (const Json& slab : saved.value("slabs", Json::array()))
+    slabs_.hold({slab.at(0), slab.at(1), slab.at(2), take(slab.at(3))});
+  if (context_.uses_slabs() && !suspended()) sharing_slabs_ = Job(share_slabs());
   if (saved.contains("lifeline")) hold_lifeline(take(saved["lifeline"]));
 }
 

@@ -95,6 +95,15 @@ Task<std::optional<uint64_t>> DeviceBudget::free_bytes(Place place) {
   }
 }
 
+Task<std::optional<uint64_t>> DeviceBudget::free_bytes_soon(Place place, uint64_t wanted) {
+  const Instant deadline = after(kFreeingPatience);
+  while (true) {
+    const std::optional<uint64_t> free = co_await free_bytes(place);
+    if (!free || *free >= wanted || Clock::now() > deadline) co_return free;
+    co_await sleep_for(kLook);
+  }
+}
+
 Task<Reservation> DeviceBudget::reserve(Place place) {
   std::list<char>& queue = queues_[place.key()];
   const auto ticket = queue.emplace(queue.end());

@@ -60,6 +60,8 @@ class DeviceBudget {
   std::optional<uint64_t> budget_left(const Place& place) const;
   // Nothing if the driver cannot tell.
   Task<std::optional<uint64_t>> free_bytes(Place place);
+  // The same, but if less than `wanted` is free, it waits a moment for memory that has just been released.
+  Task<std::optional<uint64_t>> free_bytes_soon(Place place, uint64_t wanted);
   // What is free there, and what parking the other workers could free.
   Task<std::optional<uint64_t>> obtainable_bytes(Place place, const Placement& asker);
   // What the other workers on the same device hold. Nothing while one of them is taking or freeing memory.

@@ -51,7 +51,7 @@ uint64_t ParkStore::budget() const {
 
 Task<std::shared_ptr<HostCopy>> ParkStore::allocate(uint64_t bytes) {
   const Mutex::Lock lock = co_await making_room_.lock();
-  bool in_ram = bytes <= budget();
+  bool in_ram = could_hold(bytes);
   if (in_ram) in_ram = co_await make_room(bytes);
   UniqueFd fd;
   if (in_ram) {

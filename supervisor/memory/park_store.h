@@ -71,6 +71,7 @@ class ParkStore {
   // Counts it for as long as it lives, and makes room for it.
   Task<> admit(std::shared_ptr<Parked> parked);
 
+  bool could_hold(uint64_t bytes) const { return bytes <= budget(); }
   Copiers& copiers() { return copiers_; }
 
  private:

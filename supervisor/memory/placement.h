@@ -5,6 +5,7 @@
 #include "supervisor/memory/parked_regions.h"
 #include "supervisor/memory/place.h"
 #include "supervisor/memory/region_store.h"
+#include "supervisor/memory/slabs.h"
 
 namespace stoker {
 
@@ -24,11 +25,13 @@ struct Placement {
   void clear() {
     regions.clear();
     parked.clear();
+    free_slabs.clear();
   }
 
   std::vector<Place> devices{Place()};  // never empty
   RegionStore regions;
   ParkedRegions parked;
+  FreeSlabs free_slabs;
 };
 
 }  // namespace stoker

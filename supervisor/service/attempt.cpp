@@ -21,6 +21,7 @@ Json to_json(const Attempt& attempt) {
   json["skipped"] = Json::object();
   for (const auto& [route, why] : attempt.skipped) json["skipped"][std::string(to_string(route))] = why;
   json["snapshot"] = attempt.snapshot.empty() ? Json() : Json(attempt.snapshot);
+  if (attempt.repaired_bytes) json["repaired_bytes"] = *attempt.repaired_bytes;
   json["cause"] = kCauses.at(static_cast<size_t>(attempt.cause));
   json["replaces"] = attempt.replaces == 0 ? Json() : Json(attempt.replaces);
   return json;

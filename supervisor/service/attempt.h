@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,8 +25,9 @@ struct Attempt {
   bool snapshot_first = false;  // a cold start writes the missing snapshot, and gives its first copy
   std::string only_snapshot;    // the id of one to restore, in place of all other routes
   Phases phases;
-  Route route = Route::kCold;  // the one that worked
-  std::string snapshot;        // the id of the one it came from, if any
+  Route route = Route::kCold;              // the one that worked
+  std::string snapshot;                    // the id of the one it came from, if any
+  std::optional<uint64_t> repaired_bytes;  // of its slabs, if it has any
   std::vector<std::pair<Route, std::string>> skipped;
 };
 

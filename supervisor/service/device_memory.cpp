@@ -47,11 +47,12 @@ Task<> keep_for_a_while(Reservation /*reservation*/) { co_await sleep_for(kLonge
 }  // namespace
 
 uint64_t DeviceMemory::bytes() const {
-  uint64_t total = context_.placement->resident_bytes();
+  uint64_t total = context_.placement->resident_bytes() + context_.placement->free_slabs.bytes();
   // An instance of unknown size still counts.
   const uint64_t each = std::max<uint64_t>(program_.footprint(context_.place()).replicas / context_.config.replicas, 1);
   for (const auto& instance : context_.instances.all()) {
-    if (context_.gpu() && instance->state() != Instance::State::kGone && !instance->suspended()) total += each;
+    if (context_.gpu() && instance->state() != Instance::State::kGone && !instance->suspended())
+      total += each - (processes_of(*instance).baseline ? std::min(each - 1, context_.slab_bytes) : 0);
   }
   return total;
 }
@@ -154,6 +155,7 @@ Task<uint64_t> DeviceMemory::evict() {
   const uint64_t freed = context_.placement->resident_bytes();
   if (freed > 0) co_await context_.placement->parked.evict();
   co_await context_.instances.until_dead_are_gone();
+  co_await context_.placement->free_slabs.free_all();
   resting_processes_.reset();
   if (!launcher_.snapshot_id().empty()) co_await count_resting_processes();
   co_return freed;

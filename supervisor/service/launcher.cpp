@@ -166,6 +166,7 @@ Task<> Launcher::get_ready(Attempt& attempt) {
 void Launcher::reset() {
   for (const auto& instance : context_.instances.all()) instance->kill();
   program_.forget_regions();
+  snapshots_.release_baseline();
   context_.placement->clear();
   hashing_ = {};
   stamps_.reset();

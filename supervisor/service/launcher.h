@@ -83,6 +83,7 @@ class Launcher : public Routes {
   std::string why_no_regions(const SnapshotInfo& info) const;
   Task<> look_for_hazards(ProcessInstance& instance);
   Task<Snapshot> dump(Claim donor, Phases& phases, Origin origin);
+  Task<> put_to_work(ProcessInstance& instance, Attempt& attempt);
   Task<> check_canary(ProcessInstance& instance, Attempt& attempt);
 
   WorkerContext& context_;

@@ -133,11 +133,17 @@ Task<Claim> Launcher::take_spare(Role spare, Attempt& attempt) {
   instance.die_if_stopped();
   if (!instance.alive()) fail("{}", instance.describe_death());
   instance.role = Role::kActive;
-  if (instance.suspended()) {
-    co_await instance.resume(attempt.phases);
-    co_await check_canary(instance, attempt);
-  }
+  if (instance.suspended() || instance.baseline) co_await put_to_work(instance, attempt);
   co_return claim;
+}
+
+// For an instance that is suspended, or a standby that waits for its slabs.
+Task<> Launcher::put_to_work(ProcessInstance& instance, Attempt& attempt) {
+  const bool has_slabs = instance.baseline != nullptr;
+  Task<> resuming = instance.suspended() ? instance.resume(attempt.phases) : instance.take_up_work(attempt.phases);
+  co_await resuming;
+  if (has_slabs) attempt.repaired_bytes = instance.repaired_bytes;
+  co_await check_canary(instance, attempt);
 }
 
 Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bool proven) {
@@ -149,11 +155,15 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
   const int canary_failures = canary_failures_;
   std::optional<Error> failure;
   try {
-    co_await processes_of(*claim).restore(snapshot, attempt.phases);
-    co_await inputs_.adopt(processes_of(*claim), snapshot);
-    if (role != Role::kParked) {
-      co_await processes_of(*claim).resume(attempt.phases);
-      co_await check_canary(processes_of(*claim), attempt);
+    ProcessInstance& instance = processes_of(*claim);
+    instance.baseline = co_await snapshots_.baseline_of(snapshot);
+    if (role == Role::kActive || role == Role::kDonor) instance.begin_repair();
+    co_await instance.restore(snapshot, attempt.phases);
+    co_await inputs_.adopt(instance, snapshot);
+    if (role == Role::kStandby && instance.baseline) {
+      co_await instance.restore_context(attempt.phases);
+    } else if (role != Role::kParked) {
+      co_await put_to_work(instance, attempt);
     }
   } catch (const NoRoom&) {
     throw;
@@ -164,7 +174,8 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
   }
   if (failure) {
     const bool bad_input = failure->kind() == Error::Kind::kBadInput;
-    if (bad_input && claim->pid() != 0) throw Error(*failure);  // the model cannot be loaded; the image is sound
+    if (bad_input && claim->pid() != 0 && !processes_of(*claim).baseline)
+      throw Error(*failure);  // the model cannot be loaded; the image is sound
     claim = {};
     const bool for_good = bad_input || !proven || canary_failures_ != canary_failures;
     co_await snapshots_.note_failure(snapshot, failure->what(), for_good);
@@ -232,6 +243,7 @@ Task<Claim> Launcher::start_elsewhere(std::shared_ptr<ProcessInstance> instance,
 // The built-in engine's loader fills its regions by itself. A command's are filled only by a cold start.
 std::string Launcher::why_no_regions(const SnapshotInfo& info) const {
   for (const RegionSize& region : info.regions) {
+    if (region.name == kBaselineRegion) continue;
     if (context_.config.command &&
         !context_.host.store_for(region.name, *context_.placement).has_or_awaits(region.name))
       return formatted("the region {} is not loaded, and only a cold start can fill it", region.name);

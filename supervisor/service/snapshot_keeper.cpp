@@ -1,10 +1,13 @@
 #include "supervisor/service/snapshot_keeper.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "base/json.h"
 #include "supervisor/instance/devices.h"
 #include "supervisor/snapshot/retention.h"
+#include "supervisor/snapshot/saved_regions.h"
 #include "supervisor/snapshot/staleness.h"
 #include "supervisor/snapshot/warm_up_lock.h"
 
@@ -44,6 +47,7 @@ struct Wanted {
   std::vector<Gpu> gpus;
   TuningFile tuning;
   WallClock::time_point from;
+  std::string baseline_in_ram;  // a snapshot's id
 };
 
 struct Search {
@@ -63,6 +67,9 @@ Search search(const SnapshotStore& store, const Wanted& wanted, const std::strin
       why = "is from before the worker was tuned";
     if (why.empty() && snapshot.id != preferred && snapshot.manifest.created < wanted.from)
       why = "is from before `restart --cold`";
+    if (why.empty() && snapshot.id != wanted.baseline_in_ram && has_region(snapshot.manifest, kBaselineRegion) &&
+        !has_saved_regions(snapshot))
+      why = "lacks its baseline";
     if (why.empty()) {
       store.pin(snapshot);
       result.found = std::move(snapshot);
@@ -76,14 +83,15 @@ Search search(const SnapshotStore& store, const Wanted& wanted, const std::strin
 }  // namespace
 
 Task<std::optional<Snapshot>> SnapshotKeeper::find() {
-  Task<Search> searching =
-      in_thread([store = context_.host.snapshots, wanted = Wanted(context_, program_), preferred = id_] {
-        try {
-          return search(store, wanted, preferred);
-        } catch (const Error& error) {
-          return Search{.problem = error.what()};
-        }
-      });
+  Wanted wanted(context_, program_);
+  wanted.baseline_in_ram = baseline_id_;
+  Task<Search> searching = in_thread([store = context_.host.snapshots, wanted, preferred = id_] {
+    try {
+      return search(store, wanted, preferred);
+    } catch (const Error& error) {
+      return Search{.problem = error.what()};
+    }
+  });
   Search result = co_await searching;
   if (result.found) {
     id_ = result.found->id;
@@ -134,7 +142,7 @@ Task<SnapshotKeeper::WarmUp> SnapshotKeeper::take_turn_to_warm_up() {
 void SnapshotKeeper::prune() {
   const Retention rule{.keep = static_cast<size_t>(context_.host.config.keep_snapshots),
                        .worker = context_.config.name};
-  pruning_.spawn(in_thread([store = context_.host.snapshots, rule] {
+  background_.spawn(in_thread([store = context_.host.snapshots, rule] {
     const std::vector<Snapshot> all = store.list();
     remove_unused(store, rule.keep == 0 ? superseded(all, rule.worker) : expired(all, rule, WallClock::now()));
   }));
@@ -153,12 +161,64 @@ Task<Snapshot> SnapshotKeeper::write(ProcessInstance& suspended, Duration warm_u
   context_.host.events.record(context_.config.name, "snapshot", LogLevel::kInfo,
                               formatted("wrote snapshot {} ({})", snapshot.id, format_bytes(snapshot.bytes)),
                               {{"snapshot", snapshot.id}, {"bytes", snapshot.bytes}});
+  if (suspended.baseline) {
+    release_baseline();
+    baseline_id_ = snapshot.id;
+    baseline_ = suspended.baseline;
+    background_.spawn(save_baseline(snapshot, baseline_->store->handle()));
+  }
   co_return snapshot;
+}
+
+// Writing takes many seconds, and only the next supervisor needs the file.
+Task<> SnapshotKeeper::save_baseline(Snapshot snapshot, RegionHandle region) {
+  region.name = kBaselineRegion;
+  Task<> saving = in_thread([store = context_.host.snapshots, snapshot, region = std::move(region)] {
+    save_region(store, snapshot, region);
+  });
+  try {
+    co_await saving;
+  } catch (const Error& error) {
+    context_.host.events.record(
+        context_.config.name, "snapshot_failed", LogLevel::kWarning,
+        formatted("cannot write the baseline of snapshot {}, so a new supervisor will start cold: {}", snapshot.id,
+                  error.what()));
+  }
+}
+
+// The file's checksum is not read, as a repair checks each chunk that it uses.
+Task<std::shared_ptr<Baseline>> SnapshotKeeper::baseline_of(Snapshot snapshot) {
+  if (!has_region(snapshot.manifest, kBaselineRegion)) co_return nullptr;
+  if (snapshot.id != baseline_id_) {
+    if (!has_saved_regions(snapshot)) fail("it lacks its baseline");
+    Task<std::pair<UniqueFd, std::shared_ptr<Baseline>>> reading = in_thread([snapshot] {
+      const Part part = region_parts(snapshot.path, snapshot.saved_regions).front();
+      UniqueFd file = open_file(check_size_and_owner(snapshot.path, part).path, O_RDONLY);
+      std::shared_ptr<Baseline> read = read_baseline(file.get());
+      return std::pair(std::move(file), std::move(read));
+    });
+    auto read = co_await reading;
+    release_baseline();
+    baseline_id_ = snapshot.id;
+    baseline_ = std::move(read.second);
+    baseline_->store = context_.host.parking.adopt(std::move(read.first), true);
+  }
+  context_.slab_bytes = baseline_->slab_bytes();
+  co_return baseline_;
+}
+
+void SnapshotKeeper::release_baseline() {
+  loading_baseline_ = {};
+  baseline_id_.clear();
+  baseline_.reset();
 }
 
 void SnapshotKeeper::use(const Snapshot& snapshot) {
   id_ = snapshot.id;
   pin_ = snapshot.pin;
+  if (snapshot.id == baseline_id_ && baseline_->store->on_disk() && !loading_baseline_.running())
+    loading_baseline_ =
+        Job(keep_in_ram(context_.host.parking, context_.place(), baseline_, context_.config.driver_timeout));
   bytes_ = snapshot.bytes;
   failures_ = 0;
 }

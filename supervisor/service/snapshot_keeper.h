@@ -30,6 +30,10 @@ class SnapshotKeeper {
   // For a snapshot that find() or write() gave. It counts as in use until another does, or this keeper goes.
   void use(const Snapshot& snapshot);
   void forget(std::string why = {});
+  // Null if it has none. Throws a bad-input Error if that is damaged.
+  Task<std::shared_ptr<Baseline>> baseline_of(Snapshot snapshot);
+  // Gives back the baseline's RAM. The next restore reads the snapshot's file.
+  void release_baseline();
   // Removes, in the background, the worker's snapshots that are superseded, or else those beyond `keep_snapshots`.
   void prune();
   // Sets it aside for this host if it failed for a reason that will not pass, or has now failed several times in a row.
@@ -40,6 +44,8 @@ class SnapshotKeeper {
   const std::string& problem() const { return problem_; }
 
  private:
+  Task<> save_baseline(Snapshot snapshot, RegionHandle region);
+
   WorkerContext& context_;
   Program& program_;
   std::string id_;
@@ -47,7 +53,10 @@ class SnapshotKeeper {
   std::string problem_ = "none has been taken yet";
   uint64_t bytes_ = 0;
   int failures_ = 0;
-  JobSet pruning_;
+  std::string baseline_id_;  // of the snapshot
+  std::shared_ptr<Baseline> baseline_;
+  Job loading_baseline_;
+  JobSet background_;
 };
 
 }  // namespace stoker

@@ -63,7 +63,8 @@ Json cost_of(Route route, const HostedVersion& version) {
   const uint64_t measured = version.config.command ? version.program->footprint(version.context.place()).instance : 0;
   Json cost{{"gpu_bytes", 0}, {"ram_bytes", 0}, {"disk_bytes", 0}};
   if (route == Route::kSnapshot) cost["disk_bytes"] = if_known(version.launcher.snapshot_bytes());
-  if (route == Route::kStandby && version.context.gpu()) cost["gpu_bytes"] = if_known(measured);
+  if (route == Route::kStandby && version.context.gpu())
+    cost["gpu_bytes"] = if_known(measured - std::min(measured, version.context.slab_bytes));
   if (route == Route::kStandby || route == Route::kParked) {
     const auto spares =
         version.instances.in_place(route == Route::kStandby ? Instance::Role::kStandby : Instance::Role::kParked);

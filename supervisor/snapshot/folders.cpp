@@ -307,7 +307,9 @@ std::optional<Snapshot> Draft::try_publish(std::string_view manifest_text) {
 }
 
 void Draft::give_regions_to(const Snapshot& snapshot) const {
-  if (is_there(regions()) && move_folder(regions(), snapshot.path / kRegionsFolder)) sync_folder(snapshot.path);
+  if (!is_there(regions())) return;
+  seal_files_in(regions());
+  if (move_folder(regions(), snapshot.path / kRegionsFolder)) sync_folder(snapshot.path);
 }
 
 void Draft::discard() noexcept {

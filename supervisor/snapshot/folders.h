@@ -58,7 +58,7 @@ class Draft {
   Snapshot publish(std::string_view manifest_text);
   // Nothing if that id is taken, and then it stays a draft.
   std::optional<Snapshot> try_publish(std::string_view manifest_text);
-  // After that: moves its regions, if any, to the leased snapshot that has the id, unless that has some.
+  // Moves its regions, if any, to a leased snapshot, unless that has some.
   void give_regions_to(const Snapshot& snapshot) const;
 
   void discard() noexcept;

@@ -309,7 +309,7 @@ bool has_region(const Manifest& manifest, std::string_view name) {
 Json to_json(const Manifest& manifest) {
   Manifest copy = manifest;
   Json json = Json::object();
-  json["format"] = kSnapshotFormat;
+  json["format"] = has_region(manifest, kBaselineRegion) ? kSnapshotFormat : 1;
   json.update(Writer::write(copy));
   return json;
 }

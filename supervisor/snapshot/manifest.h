@@ -21,7 +21,11 @@
 
 namespace stoker {
 
-inline constexpr int kSnapshotFormat = 1;
+inline constexpr int kSnapshotFormat = 2;
+
+// The region that holds the baseline of a program's slabs. Format 1 has none, and a snapshot without one keeps that
+// format.
+inline constexpr const char* kBaselineRegion = "stoker/baseline";
 
 // Named values that must be equal for a snapshot to be used, such as "model", "settings", "driver" and "GPU". They are
 // shown to users, so a secret goes in as its hash.

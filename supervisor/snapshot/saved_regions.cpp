@@ -19,6 +19,27 @@ std::vector<RegionHandle> open_saved_regions(const Snapshot& snapshot, const OnP
   return handles;
 }
 
+void save_region(const SnapshotStore& store, const Snapshot& snapshot, const RegionHandle& region) {
+  const Lease lease(snapshot);
+  const Draft draft(store, region.bytes);
+  make_private_folder(draft.folder() / kRegionsFolder);
+  const fs::path path = draft.folder() / region_file(0);
+  const UniqueFd file = open_file(path, O_WRONLY | O_CREAT | O_EXCL);
+  RunningChecksum checksum;
+  std::string block;
+  for (uint64_t offset = 0; offset < region.bytes; offset += block.size()) {
+    block.resize(std::min(kBlockBytes, region.bytes - offset));
+    read_exactly_at(region.fd.get(), std::as_writable_bytes(std::span(block)), offset, region.name);
+    checksum.add(block);
+    write_all(file.get(), block, path.native());
+  }
+  write_file_atomically(draft.folder() / region_checksums_file(), checksum.finish() + '\n');
+  write_file_atomically(
+      draft.folder() / region_list_file(),
+      write_region_list(snapshot.manifest, {{region.name, region.device, region.bytes, region.writable}}));
+  draft.give_regions_to(snapshot);
+}
+
 std::string region_file(size_t index) { return formatted("{}/{}.bin", kRegionsFolder, index); }
 std::string region_list_file() { return formatted("{}/{}", kRegionsFolder, kRegionListFile); }
 std::string region_checksums_file() { return formatted("{}/checksums", kRegionsFolder); }

@@ -9,7 +9,8 @@
 #include "supervisor/snapshot/checksum.h"
 #include "supervisor/snapshot/store.h"
 
-// The regions that came with an imported snapshot. All but has_saved_regions() blocks.
+// The regions that a snapshot has with it: its baseline, or those that an import brought. All but has_saved_regions()
+// blocks.
 
 namespace stoker {
 
@@ -18,6 +19,9 @@ inline bool has_saved_regions(const Snapshot& snapshot) { return !snapshot.saved
 // Verifies them, and throws CorruptImage if one is wrong. Each descriptor is that of a plain file, open for reading,
 // which stays readable if the snapshot is removed.
 std::vector<RegionHandle> open_saved_regions(const Snapshot& snapshot, const OnProgress& progress = {});
+
+// Adds a region in the host's memory to a snapshot that has no saved regions. Until it is whole, nothing sees it.
+void save_region(const SnapshotStore& store, const Snapshot& snapshot, const RegionHandle& region);
 
 // The rest is for those who write and check their files, whose names are relative to the snapshot's folder.
 

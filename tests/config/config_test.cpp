@@ -220,21 +220,43 @@ TEST(Config, ExpandsTheHomeFolder) {
   EXPECT_EQ(parse(kCommand).workers[0].command->cwd, "/etc/my café");
 }
 
-TEST(Config, VllmPresetReloadsTheWeightsAndHidesItsEndpoints) {
-  const CommandConfig vllm = *parse("[workers.a]\ncommand = [\"bin/vllm\", \"serve\", \"m\"]\npreset = \"vllm\"\n",
-                                    "after_restore = {path = \"/mine\"}")
-                                  .workers[0]
-                                  .command;
-  EXPECT_EQ(join(vllm.argv, " "), "bin/vllm serve m --enable-sleep-mode --host 127.0.0.1 --port ${PORT}");
-  EXPECT_EQ(vllm.env.at("VLLM_SERVER_DEV_MODE"), "1");
-  std::vector<std::string> steps;
-  steps.reserve(vllm.after_restore.size());
-  for (const Hook& hook : vllm.after_restore) steps.push_back(std::get<HttpRequest>(hook).path);
-  EXPECT_EQ(join(steps, " "), "/wake_up?tags=weights /collective_rpc /wake_up?tags=kv_cache /reset_prefix_cache /mine");
-  EXPECT_TRUE(is_public(vllm, "/v1/completions"));
-  for (const char* path : {"/sleep", "/collective_rpc", "/v1x", "/v1/../sleep", "/v1/%2E%2E/sleep"}) {
-    EXPECT_FALSE(is_public(vllm, path)) << path;
+CommandConfig command_of(const std::string& keys) {
+  return *parse_config("[workers.a]\n" + keys, "s.toml").workers.front().command;
+}
+
+TEST(Config, VllmIsRecognisedAndGivenWhatItLacks) {
+  const CommandConfig vllm = command_of(R"(command = ["bin/vllm", "serve", "org/m", "--api_key=k"])");
+  EXPECT_EQ(join(vllm.argv, " "), "bin/vllm serve org/m --api_key=k --host 127.0.0.1 --port ${PORT}");
+  EXPECT_EQ(vllm.served_names, Argv{"org/m"});
+  EXPECT_EQ(vllm.ready.text, "/health");
+  EXPECT_EQ(vllm.canary->request.headers.front().second, "Bearer k");
+  EXPECT_TRUE(vllm.slabs && vllm.after_restore.empty() && !vllm.env.contains("VLLM_SERVER_DEV_MODE"));
+
+  const CommandConfig own =
+      command_of(R"(command = ["vllm", "serve", "m", "--served-model-name", "x", "y", "--port=${PORT}"]
+ready = "tcp"
+slabs = false)");
+  EXPECT_EQ(own.served_names, (Argv{"x", "y"}));
+  EXPECT_EQ(own.argv.back(), "127.0.0.1");
+  EXPECT_TRUE(own.ready.kind == Readiness::Kind::kTcp && !own.slabs);
+  EXPECT_EQ(command_of(R"(command = ["vllm", "bench", "serve"])").argv.size(), 3);
+}
+
+TEST(Config, VllmsPresetUsesSleepModeOnlyWithoutSlabs) {
+  const std::string keys = "command = [\"vllm\", \"serve\", \"m\"]\npreset = \"vllm\"\n";
+  EXPECT_TRUE(command_of(keys).before_snapshot.empty());
+  for (const char* more : {"slabs = false", "recovery = [\"parked\"]"}) {
+    const CommandConfig vllm = command_of(keys + more);
+    EXPECT_EQ(vllm.argv.back(), "--enable-sleep-mode");
+    EXPECT_EQ(std::get<HttpRequest>(vllm.after_restore.at(1)).body, R"({"method":"reload_weights"})");
+    EXPECT_TRUE(is_public(vllm, "/v1/models") && !is_public(vllm, "/sleep"));
   }
+}
+
+TEST(Config, VllmGetsNoSlabsWhereItMayShareGpuMemory) {
+  for (const std::string flag : {"-tp=2", "--tensor_parallel_size=4", "--config=f.yaml", "--kv-transfer-config={}"})
+    EXPECT_FALSE(command_of(R"(command = ["vllm", "serve", "m", ")" + flag + "\"]").slabs) << flag;
+  EXPECT_TRUE(command_of(R"(command = ["vllm", "serve", "m", "-tp", "1"])").slabs);
 }
 
 TEST(Flags, ListenAddresses) {

@@ -13,6 +13,7 @@ from pathlib import Path
 
 EVENT = b'data: {"choices": [{"index": 0, "text": "one"}]}\n\n'
 ENGINE = os.environ.get("ENGINE")  # the condition of the engine that it stands for
+WAITED = threading.Event()  # until then, the engine answers its canary
 WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
@@ -41,7 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         if ENGINE and self.path == "/metrics":
             print("scraped", flush=True)
             return self.reply(f"vllm:generation_tokens_total {time.time() if ENGINE == 'busy' else 0}\n")
-        if self.path == "/wait" or (self.path == "/v1/completions" and ENGINE in ("hung", "busy")):
+        if self.path == "/wait" or (self.path == "/v1/completions" and ENGINE in ("hung", "busy") and WAITED.is_set()):
+            WAITED.set()
             print("waiting", flush=True)
             while not Path("go-on").exists():
                 time.sleep(0.01)

@@ -7,6 +7,7 @@
 
 #include "base/hash.h"
 #include "base/host_memory.h"
+#include "base/install.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "supervisor/driver/hazards.h"
@@ -62,7 +63,9 @@ Task<int64_t> CommandInstance::unclaimed_gpu_bytes() {
 }
 
 Task<> CommandInstance::before_start() {
-  co_await program_.require_room();
+  if (context().uses_slabs()) co_await context().instances.until_dead_are_gone();
+  co_await context().placement->free_slabs.free_all();
+  co_await program_.require_room(program_.gpu_bytes_);
   if (program_.gpu_bytes_ != 0) co_return;
   others_at_start_ = bytes_of_others();
   unclaimed_at_start_ = co_await unclaimed_gpu_bytes();
@@ -91,6 +94,11 @@ Launch CommandInstance::prepare_launch() {
   launch.readable = program_.files();
   launch.watched = is_watched(context().config);
   launch.copyable = may_be_snapshotted(context().config);
+  if (context().uses_slabs()) {
+    const char* inherited = std::getenv("LD_PRELOAD");
+    std::string& preloaded = launch.env.try_emplace("LD_PRELOAD", inherited != nullptr ? inherited : "").first->second;
+    preloaded += (preloaded.empty() ? "" : ":") + own_program("stoker-slabs.so").string();
+  }
   for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
   if (command().ready.kind == Readiness::Kind::kNotify) {
     notify_name_ = formatted("stoker-notify-{:016x}", random_u64());
@@ -102,6 +110,7 @@ Launch CommandInstance::prepare_launch() {
 
 void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool restored) {
   is_copy_ = restored;
+  restored_ = restored;
   begin_probing();
 }
 
@@ -193,6 +202,12 @@ Task<> CommandInstance::run_hooks(const std::vector<Hook>& hooks, std::string ke
 Task<std::string> CommandInstance::canary() {
   if (!command().canary) co_return "";
   const CanaryConfig& canary = *command().canary;
+  if (canary.may_be_refused) {
+    const HttpResponse tried = co_await send_request(port(), canary.request, kNever);
+    const Json answer = Json::parse(tried.body, nullptr, false);
+    if (const Json::json_pointer part(canary.pointer); answer.contains(part)) co_return to_text(answer.at(part));
+    if (tried.status < 500) co_return formatted("status {}", tried.status);
+  }
   const HttpResponse response = co_await call(canary.request, "the canary");
   if (canary.pointer.empty()) co_return response.body;
   const Json answer = parse_json(response.body, "the canary's answer");
@@ -201,11 +216,21 @@ Task<std::string> CommandInstance::canary() {
   co_return to_text(answer.at(pointer));
 }
 
-Task<> CommandInstance::before_suspend() {
-  if (const uint64_t available = available_host_bytes(); program_.gpu_bytes_ > available) {
-    fail("its checkpoint needs {} of RAM, and {} is available", format_bytes(program_.gpu_bytes_),
+void CommandInstance::before_checkpoint() {
+  if (const uint64_t available = available_host_bytes(); checkpoint_bytes() > available)
+    fail("its checkpoint needs {} of RAM, and {} is available", format_bytes(checkpoint_bytes()),
          format_bytes(available));
-  }
+}
+
+// A used KV cache may be larger than the host's RAM.
+Task<> CommandInstance::rest() {
+  if (!command().holds_only_cache || !context().uses_slabs() || !restored_) co_return co_await ProcessInstance::rest();
+  kill();
+  fail("all that it has written since its snapshot is cache");
+}
+
+Task<> CommandInstance::before_suspend() {
+  if (!context().uses_slabs()) before_checkpoint();  // while the instance can still be ended in good order
   co_await run_hooks(command().before_snapshot, "before_snapshot");
   upstream_->close_connections();
 }
@@ -297,7 +322,7 @@ Task<> CommandInstance::probe_liveness() {
   const HttpRequest probe{.path = command().liveness};
   for (int failures = 0; alive();) {
     co_await sleep_for(command().liveness_interval);
-    if (state() != State::kReady) continue;
+    if (state() != State::kReady || baseline) continue;
     try {
       const HttpResponse response = co_await send_request(port(), probe, after(command().liveness_interval));
       if (!succeeded(response)) fail("it answered {}", response.status);

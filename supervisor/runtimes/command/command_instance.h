@@ -17,6 +17,7 @@ class CommandInstance : public ProcessInstance {
 
   void enlist() override { stop_watching(); }
   Task<> withdraw(Instant deadline) override;
+  Task<> rest() override;
   Task<> end_gracefully() override;
   Task<std::string> why_no_checkpoint() override;
   Task<std::string> why_no_copy() override;
@@ -37,7 +38,8 @@ class CommandInstance : public ProcessInstance {
   void on_spawned(Sandbox& sandbox, bool restored) override;
   Task<> until_warm() override;
   Task<> before_suspend() override;
-  Task<> before_resume() override { return program_.require_room(); }
+  void before_checkpoint() override;
+  Task<> before_resume() override { return program_.require_room(checkpoint_bytes()); }
   Task<> after_resume() override;
   Task<std::vector<pid_t>> find_gpu_processes() override;
   Task<std::string> canary() override;
@@ -46,6 +48,7 @@ class CommandInstance : public ProcessInstance {
 
   const CommandConfig& command() const { return program_.command(); }
   std::map<std::string, std::string> environment() const;
+  uint64_t checkpoint_bytes() const { return baseline ? program_.bytes_outside_slabs() : program_.gpu_bytes_; }
   Task<> until_notified();
   Task<> until_answering();
   Task<HttpResponse> call(HttpRequest request, std::string purpose);
@@ -66,6 +69,7 @@ class CommandInstance : public ProcessInstance {
   bool is_copy_ = false;  // of a snapshot, and yet to be reseeded
   int64_t unclaimed_at_start_ = 0;
   std::optional<uint64_t> others_at_start_;
+  bool restored_ = false;
   size_t requests_ = 0;
   uint64_t deliveries_ = 0;
   Job liveness_;

@@ -84,6 +84,7 @@ Task<> CommandProgram::prepare() {
 Identity CommandProgram::identity() const {
   Identity identity = common_identity();
   identity["command"] = to_text(Json(command().argv));
+  if (context_.uses_slabs()) identity["slabs"] = "on";
   identity["cwd"] = command().cwd;
   identity["env (hashed)"] = hash_text(to_text(Json(command().env))).hex();
   identity["warm-up (hashed)"] = digest_of_preparation(command());
@@ -110,14 +111,15 @@ Task<uint64_t> CommandProgram::free_gpu_bytes() {
 }
 
 // A restore that runs out of GPU memory cannot be tried again, so it is not begun without room.
-Task<> CommandProgram::require_room() {
-  const bool room = co_await has_room();
-  if (room) co_return;
+Task<> CommandProgram::require_room(uint64_t bytes) {
+  if (bytes == 0) co_return;
+  std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(context_.place());
+  if (free.value_or(bytes) >= bytes) co_return;
   co_await context_.instances.until_dead_are_gone();
-  const uint64_t free = co_await free_gpu_bytes();
-  if (free >= gpu_bytes_) co_return;
-  throw NoRoom(formatted("it needs {} of GPU memory, and {} has {} free", format_bytes(gpu_bytes_), context_.device(),
-                         format_bytes(free)));
+  free = co_await context_.host.budget.free_bytes_soon(context_.place(), bytes);
+  if (free.value_or(bytes) >= bytes) co_return;
+  throw NoRoom(formatted("it needs {} of GPU memory, and {} has {} free", format_bytes(bytes), context_.device(),
+                         format_bytes(*free)));
 }
 
 void CommandProgram::describe(Json& status) const { status["command"] = command().argv; }

@@ -36,7 +36,9 @@ class CommandProgram : public Program {
 
   const CommandConfig& command() const { return context_.config.command.value(); }
   Task<uint64_t> free_gpu_bytes();
-  Task<> require_room();
+  Task<> require_room(uint64_t bytes);
+  // What the driver's checkpoint holds of an instance's GPU memory.
+  uint64_t bytes_outside_slabs() const { return gpu_bytes_ - std::min(gpu_bytes_, context_.slab_bytes); }
   std::vector<std::string> gpus_to_show() const;
 
   std::vector<fs::path> files_;

@@ -31,14 +31,13 @@ Task<std::string> read_progress(uint16_t port, const WorkerConfig& config) {
 }  // namespace
 
 Task<> until_hung(const Port& port, const WorkerConfig& config, std::function<bool()> has_work) {
-  const HttpRequest one_token{"POST", "/v1/completions", R"({"prompt":"a","max_tokens":1})"};
   std::string before;
   while (true) {
     co_await sleep_for(config.stall_timeout);
     std::string now;
     if (has_work()) now = co_await read_progress(port.number(), config);
     if (now != std::exchange(before, now) || now.empty()) continue;
-    const HttpRequest probe = config.command->canary ? config.command->canary->request : one_token;
+    const HttpRequest probe = config.command->canary.value().request;
     const std::optional<HttpResponse> answer = co_await try_request(port.number(), probe, config.stall_timeout);
     if (answer) continue;
     now = co_await read_progress(port.number(), config);

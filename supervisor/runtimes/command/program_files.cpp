@@ -43,10 +43,6 @@ void add_both_spellings(const fs::path& path, std::vector<std::string>& to) {
 
 }  // namespace
 
-bool may_be_snapshotted(const WorkerConfig& worker) {
-  return worker.command && (worker.recovery.empty() || std::ranges::count(worker.recovery, Route::kSnapshot) > 0);
-}
-
 bool is_watched(const WorkerConfig& worker) {
   return worker.command && (why_no_namespaces().empty() || worker.standby + worker.parked > 0);
 }

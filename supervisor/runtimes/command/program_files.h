@@ -9,7 +9,6 @@
 
 namespace stoker {
 
-bool may_be_snapshotted(const WorkerConfig& worker);
 // Without privileges, watching a command takes away its right to gain any. So it is then watched only if it has spares.
 bool is_watched(const WorkerConfig& worker);
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/units.h"
+#include "supervisor/driver/chunk_kernels.h"
 #include "tests/kernels/gpu_support.h"
 
 namespace stoker {
@@ -59,6 +60,30 @@ TEST_F(GpuMoverTest, ReclaimingKeepsNoMemory) {
   for (int i = 0; i < 100; ++i) mover.reclaim();
   cuda::check(cudaMemGetInfo(&after, &total), "ask for the free memory");
   EXPECT_GT(after + 100 * kMiB, before);
+}
+
+TEST_F(GpuMoverTest, ChunksAreHashedAsTheReferenceDoesAndCopiedBothWays) {
+  const GpuMover mover(first_gpu());
+  ChunkKernels kernels(mover);
+  ASSERT_TRUE(kernels.compiled());
+  std::vector<Bf16> values = testing::random_bf16(3 * kChunkBytes / sizeof(Bf16), 2);
+  auto* host = reinterpret_cast<std::byte*>(values.data());
+  const auto device = cuda::to_device(std::vector<std::byte>(2 * kChunkBytes, std::byte{1}));
+  const std::vector<std::byte*> chunks{device.data(), device.data() + kChunkBytes};
+  const std::vector<std::byte> zeros(kChunkBytes);
+  const ChunkKey key(99);
+
+  cu::pin(host, 3 * kChunkBytes, 0);
+  for (const int pinned : {0, 1}) {
+    const std::byte* from = host + pinned * kChunkBytes;
+    kernels.copy(std::vector<ChunkKernels::Copy>{{from, chunks[pinned]}, {nullptr, chunks[1 - pinned]}}, pinned);
+    const std::vector<ChunkDigest> digests = kernels.hash(chunks, 99);
+    EXPECT_EQ(digests[pinned], hash_chunk(from, key));
+    EXPECT_EQ(digests[1 - pinned], hash_chunk(zeros.data(), key));
+    kernels.copy(std::vector<ChunkKernels::Copy>{{chunks[pinned], host + 2 * kChunkBytes}}, pinned);
+    EXPECT_EQ(std::memcmp(from, host + 2 * kChunkBytes, kChunkBytes), 0);
+  }
+  cu::unpin(host);
 }
 
 }  // namespace

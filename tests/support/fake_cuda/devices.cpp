@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -104,6 +106,26 @@ FAKE_API cu::Result cuDevicePrimaryCtxRetain(cu::Context* context, cu::Device /*
 }
 
 FAKE_API cu::Result cuDevicePrimaryCtxRelease_v2(cu::Device /*device*/) { return enter(__func__); }
+
+FAKE_API cu::Result cuDevicePrimaryCtxGetState(cu::Device /*device*/, unsigned* /*flags*/, int* active) {
+  *active = 1;
+  return enter(__func__);
+}
+
+FAKE_API cu::Result cuCtxGetCurrent(cu::Context* context) {
+  *context = contexts_pushed > 0 ? this_process() : nullptr;
+  return enter(__func__);
+}
+
+// Like the real one, it gives the driver's own functions, whatever has been preloaded.
+FAKE_API cu::Result cuGetProcAddress_v2(const char* name, void** function, int /*version*/, uint64_t /*flags*/,
+                                        void* /*status*/) {
+  void* driver = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  const auto plain_dlsym = reinterpret_cast<void* (*)(void*, const char*)>(::dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34"));
+  *function = plain_dlsym(driver, (name + std::string("_v2")).c_str());
+  if (*function == nullptr) *function = plain_dlsym(driver, name);
+  return cu::kSuccess;
+}
 
 FAKE_API cu::Result cuCtxPushCurrent_v2(cu::Context context) {
   if (context == nullptr) return kInvalidContext;

@@ -104,8 +104,11 @@ FAKE_API cu::Result cuMemRelease(cu::Allocation handle) {
   });
 }
 
+// As with the real driver, only the process that created an allocation can export it.
 FAKE_API cu::Result cuMemExportToShareableHandle(int* fd, cu::Allocation handle, int /*type*/, uint64_t /*flags*/) {
-  return checked(__func__, [&] { return handles.contains(handle) && (*fd = ::dup(handles[handle].memfd.get())) >= 0; });
+  return checked(__func__, [&] {
+    return handles.contains(handle) && !handles[handle].imported && (*fd = ::dup(handles[handle].memfd.get())) >= 0;
+  });
 }
 
 FAKE_API cu::Result cuMemImportFromShareableHandle(cu::Allocation* handle, intptr_t fd, int /*type*/) {
@@ -156,6 +159,12 @@ FAKE_API cu::Result cuMemAlloc_v2(cu::Address* address, size_t bytes) {
   *address = 0;
   if (bytes > free_bytes(this_process()->gpus[0])) return cu::kOutOfMemory;
   this_process()->private_bytes += bytes;
+  return enter_with_context(__func__);
+}
+
+FAKE_API cu::Result cuMemFree_v2(cu::Address /*address*/) { return enter_with_context(__func__); }
+
+FAKE_API cu::Result cuIpcGetMemHandle(void* /*handle*/, cu::Address /*address*/) {
   return enter_with_context(__func__);
 }
 

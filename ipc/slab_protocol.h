@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <variant>
+
+#include "base/fd.h"
+#include "base/format.h"
+
+// What the supervisor and the library in worker/preload/gpu say to each other.
+//
+// A snapshot can hold no connection, so the library has none until it is asked for one. A process that has slabs has a
+// thread named kSlabThread. The supervisor sends that thread kSlabSignal with a number, and the thread connects to
+// slab_socket_name() of that number.
+//
+//   <- ShareSlabs   Slab... ->   SlabsDetached ->        or, with `keep_mapped`, SlabsAttached
+//   <- Slab...  <- AttachSlabs   SlabsAttached ->
+//   SlabFreed ->   <- SlabFreed                          while attached
+
+namespace stoker {
+
+inline constexpr const char* kSlabThread = "stoker-slabs";
+inline constexpr int kSlabSignal = 60;
+
+// In the abstract namespace.
+inline std::string slab_socket_name(uint64_t number) { return formatted("stoker-slabs-{:016x}", number); }
+
+// The memory behind one large allocation of a program. It lives while any process holds the descriptor.
+// The driver cannot export what it has imported, so a slab that came from the supervisor goes back without one.
+struct Slab {
+  int32_t process = 0;  // the pid that its process knows itself by
+  uint64_t address = 0;
+  uint64_t bytes = 0;
+  UniqueFd fd;
+  static auto fields(auto& m) { return std::tie(m.process, m.address, m.bytes, m.fd); }
+};
+
+struct ShareSlabs {
+  bool keep_mapped = false;
+  static auto fields(auto& m) { return std::tie(m.keep_mapped); }
+};
+
+struct AttachSlabs {};
+
+struct SlabsDetached {};
+
+struct SlabsAttached {
+  UniqueFd lifeline;
+  static auto fields(auto& m) { return std::tie(m.lifeline); }
+};
+
+// The program has freed it. The same message comes back once the supervisor has let go of the memory too.
+struct SlabFreed {
+  uint64_t address = 0;
+  static auto fields(auto& m) { return std::tie(m.address); }
+};
+
+struct SlabFailure {
+  std::string reason;
+  static auto fields(auto& m) { return std::tie(m.reason); }
+};
+
+using SlabMessage = std::variant<Slab, ShareSlabs, AttachSlabs, SlabsDetached, SlabsAttached, SlabFreed, SlabFailure>;
+
+}  // namespace stoker

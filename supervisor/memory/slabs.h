@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "supervisor/memory/park_store.h"
+#include "supervisor/memory/place.h"
+
+// Slabs are the large GPU allocations of a program that knows nothing of Stoker. docs/slabs.md describes them.
+
+namespace stoker {
+
+// What the slabs of a suspended instance held. Every copy of that instance expects exactly this.
+struct Baseline {
+  struct SlabRecord {
+    int32_t process = 0;
+    uint64_t address = 0;
+    uint64_t bytes = 0;
+    static auto fields(auto& m) { return std::tie(m.process, m.address, m.bytes); }
+  };
+
+  uint64_t slab_bytes() const { return digests.size() * kChunkBytes; }
+
+  uint64_t secret = 0;  // the hash's key
+  std::vector<SlabRecord> slabs;
+  std::vector<ChunkDigest> digests;  // of all the slabs' chunks, in order
+  static auto fields(auto& m) { return std::tie(m.secret, m.slabs, m.digests); }
+
+  std::vector<int64_t> slots;  // see store_slots()
+  // The chunks that are not zero, then the `fields`, and then the length of those.
+  std::shared_ptr<HostCopy> store;
+};
+
+// Nothing may be writing the slabs.
+Task<std::shared_ptr<Baseline>> take_baseline(ParkStore& parking, Place place, const std::vector<Slab>& slabs,
+                                              Duration timeout);
+// From a store that take_baseline() has filled. It blocks, and throws a bad-input Error if the store is damaged.
+std::shared_ptr<Baseline> read_baseline(int store);
+// Gives a baseline that is on disk a pinned copy in RAM, if there is room.
+Task<> keep_in_ram(ParkStore& parking, Place place, std::shared_ptr<Baseline> baseline, Duration timeout);
+
+struct Repair {
+  std::vector<Slab> slabs;
+  uint64_t bytes = 0;  // that differed
+};
+
+// Makes slabs that hold the baseline. Of `used`, it takes those whose sizes fit, and frees the others. Throws a
+// bad-input Error if the baseline is corrupt.
+Task<Repair> repair_slabs(ParkStore& parking, Place place, std::shared_ptr<Baseline> baseline, std::vector<Slab> used,
+                          Duration timeout);
+
+uint64_t total_bytes(const std::vector<Slab>& slabs);
+// Closing the descriptors of a whole card's memory would stall the loop.
+Task<> free_slabs(std::vector<Slab> slabs);
+
+// The slabs of instances that have gone, which the next instance may take. They are freed if none does.
+class FreeSlabs {
+ public:
+  void put(std::vector<Slab> slabs);
+  // Those of one instance.
+  std::vector<Slab> take();
+  Task<> free_all();
+  void clear() { sets_.clear(); }
+  uint64_t bytes() const;
+
+ private:
+  Task<> expire();
+
+  std::vector<std::vector<Slab>> sets_;
+  Job expiring_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,133 @@
+// The thread through which the supervisor takes a process's slabs and gives them back. See ipc/slab_protocol.h.
+
+#include <pthread.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <set>
+#include <thread>
+
+#include "ipc/channel.h"
+#include "ipc/lifeline.h"
+#include "worker/preload/gpu/slab_heap.h"
+
+namespace stoker {
+namespace {
+
+struct Connection {
+  std::mutex mutex;
+  std::condition_variable answered;
+  std::optional<Channel> channel;
+  std::optional<Lifeline> lifeline;  // held while the supervisor has this process's slabs
+  std::set<cu::Address> freeing;
+  pid_t process = ::getpid();  // a forked child has no thread, and must leave the rest alone
+};
+
+Connection& connection() {
+  static Connection& only = *new Connection;
+  return only;
+}
+
+void send(const SlabMessage& message) {
+  const std::scoped_lock lock(connection().mutex);
+  connection().channel->send(encode(message));
+}
+
+void let_go() {
+  const std::scoped_lock lock(connection().mutex);
+  connection().lifeline.reset();
+  connection().freeing.clear();
+  connection().answered.notify_all();
+}
+
+void report_attached() {
+  const std::scoped_lock lock(connection().mutex);
+  connection().channel->send(encode<SlabMessage>(SlabsAttached{connection().lifeline.emplace().share()}));
+}
+
+// False once the slabs are detached: a snapshot must then find the connection closed.
+bool carry_out(const SlabMessage& message) {
+  SlabHeap& heap = SlabHeap::of_this_process();
+  if (const auto* slab = std::get_if<Slab>(&message)) {
+    heap.attach(*slab);
+  } else if (const auto* freed = std::get_if<SlabFreed>(&message)) {
+    const std::scoped_lock lock(connection().mutex);
+    connection().freeing.erase(freed->address);
+    connection().answered.notify_all();
+  } else if (const auto* share = std::get_if<ShareSlabs>(&message)) {
+    heap.share(share->keep_mapped, [](Slab each) { send(std::move(each)); });
+    if (!share->keep_mapped) return false;
+    report_attached();
+  } else {
+    heap.finish_attaching();
+    report_attached();
+  }
+  return true;
+}
+
+void converse(uint64_t number) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t length = slab_socket_name(number).copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (::connect(socket.get(), reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length) != 0)
+    return;
+  std::unique_lock lock(connection().mutex);
+  Channel& channel = connection().channel.emplace(std::move(socket));
+  lock.unlock();
+  std::optional<SlabMessage> last_word;
+  try {
+    while (!last_word) {
+      std::optional<Frame> frame = channel.receive();
+      if (!frame) break;
+      if (!carry_out(decode<SlabMessage>(std::move(*frame)))) last_word = SlabsDetached{};
+    }
+  } catch (const Error& error) {
+    last_word = SlabFailure{error.what()};
+  }
+  let_go();
+  if (last_word) send(*last_word);
+  lock.lock();
+  connection().channel.reset();
+}
+
+void await_signals() {
+  sigset_t wanted;
+  ::sigemptyset(&wanted);
+  ::sigaddset(&wanted, kSlabSignal);
+  while (true) {
+    siginfo_t info{};
+    if (::sigwaitinfo(&wanted, &info) == kSlabSignal) converse(reinterpret_cast<uint64_t>(info.si_value.sival_ptr));
+  }
+}
+
+}  // namespace
+
+// The thread blocks every signal, so that it takes none of the program's.
+void start_slab_thread() {
+  connection();
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::thread thread(await_signals);
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  ::pthread_setname_np(thread.native_handle(), kSlabThread);
+  thread.detach();
+  // A process that exits in good order, as a server's recycled child does, has not died.
+  static_cast<void>(std::atexit([] {
+    if (connection().process == ::getpid()) let_go();
+  }));
+}
+
+void report_freed_slab(cu::Address address) {
+  std::unique_lock lock(connection().mutex);
+  if (!connection().lifeline || connection().process != ::getpid()) return;
+  connection().freeing.insert(address);
+  connection().channel->send(encode<SlabMessage>(SlabFreed{address}));
+  connection().answered.wait(lock, [address] { return !connection().freeing.contains(address); });
+}
+
+}  // namespace stoker
