@@ -31,6 +31,7 @@ NOT_RUN = {
     r"^(pip install|apt install|cmake --install|tar) ": "tests/packaging installs in this way",
     r"^(systemctl|docker|kubectl) |\| ssh ": "it needs a service manager, an engine, a cluster or another host",
     r"stoker (tune|bench kernels)|stoker-bench-decode|^compute-sanitizer|--quantize fp8|--decode-sms": "it needs a GPU",
+    r"-- vllm serve ": "it needs vLLM and a GPU",
 }
 
 MODEL_FOLDER = r"~/models/[\w.-]+"

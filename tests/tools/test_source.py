@@ -6,6 +6,7 @@ import re
 from support.paths import ROOT
 
 FOLDERS = ["base", "cli", "config", "ipc", "kernels", "supervisor", "tests", "tools", "worker"]
+NEVER_LINKED_BESIDE_ITS_TWIN = ROOT / "tests/supervisor/service/virtual_loop.cpp"  # it replaces async/loop.cpp
 TYPE = re.compile(r"(?:struct|class|union|enum class|enum) (?:\[\[\w+\]\] |alignas\(\w+\) )?([\w:]+)\b(?!;| : \w+;)")
 
 
@@ -25,7 +26,7 @@ def test_no_two_types_have_one_name():
     homes = collections.defaultdict(set)
     for folder in FOLDERS:
         for path in (ROOT / folder).rglob("*"):
-            if path.suffix in (".h", ".cpp", ".cuh", ".cu"):
+            if path.suffix in (".h", ".cpp", ".cuh", ".cu") and path != NEVER_LINKED_BESIDE_ITS_TWIN:
                 for name in types_with_linkage(path):
                     homes[name].add(str(path.relative_to(ROOT)))
     assert homes["stoker::Error"] == {"base/error.h"}

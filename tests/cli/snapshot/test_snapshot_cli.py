@@ -156,7 +156,7 @@ BAD_ARCHIVES = {
     "truncated": (archive_with({})[:-1], "truncated"),
     "altered part": (archive_with({MEMORY: b"stands for Memory\n"}), "memory.bin does not match its checksum"),
     "altered manifest": (archive_with({MANIFEST: entries()[MANIFEST].replace(b"chat", b"chit")}), "its checksum"),
-    "newer": (archive_with({MANIFEST: b'{"format": 2}'}), "it has format 2"),
+    "newer": (archive_with({MANIFEST: b'{"format": 99}'}), "it has format 99"),
     "no manifest": (archive_with({MANIFEST: None}), "does not begin with"),
     "missing part": (archive_with({MEMORY: None}), "memory.bin is missing"),
     "extra file": (archive_with({f"{NEW}/image/plugin.so": b""}), "does not account for"),

@@ -118,11 +118,11 @@ TEST_F(StoreTest, IsOwnerOnlyAndRefusesWhatOthersCouldWrite) {
 
 TEST_F(StoreTest, DamagedAndNewerSnapshotsAreListedWithTheReason) {
   write_file_atomically(add(sample("0000000000000001")).path / "manifest.json", "{\"format\": 1, \"id\"");
-  write_file_atomically(add(sample("0000000000000002")).path / "manifest.json", "{\"format\": 2}");
+  write_file_atomically(add(sample("0000000000000002")).path / "manifest.json", "{\"format\": 99}");
   fs::remove(add(sample("0000000000000003")).path / "manifest.json");
   fs::rename(add(sample()).path, store.folder() / "0000000000000004");
   EXPECT_TRUE(store.find("0000000000000001").damage.starts_with("its manifest is not valid JSON"));
-  EXPECT_TRUE(store.find("0000000000000002").damage.starts_with("it has format 2"));
+  EXPECT_TRUE(store.find("0000000000000002").damage.starts_with("it has format 99"));
   EXPECT_EQ(store.find("0000000000000003").damage, "its manifest is missing");
   EXPECT_EQ(store.find("0000000000000004").damage, "its manifest is that of snapshot 00000000000000aa");
   EXPECT_EQ(prune(store, {}).size(), 3U);

@@ -95,8 +95,10 @@ Task<> measure_row(Lab& lab, const RowPlan& plan, Row& row) {
     co_await plan.measure(lab, row);
     co_return;
   } catch (const std::exception& error) {
-    if (const std::string words = lab.last_words(); !words.empty()) log_info("ending the supervisor{}", words);
-    row.mark_failed(error.what());
+    // Clients are not told why a worker has failed.
+    const std::string words = lab.last_words();
+    const bool quoted = std::string_view(error.what()).ends_with(words);
+    row.mark_failed(quoted ? error.what() : formatted("{}; the supervisor is ended{}", error.what(), words));
   }
   co_await lab.end_server();  // its state is unknown
 }
