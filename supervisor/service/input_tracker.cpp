@@ -141,7 +141,6 @@ Task<std::string> InputTracker::find_change_in_warm_up() {
   };
   const Instances::List instances = context_.instances.all();  // a copy, which keeps them alive meanwhile
   const auto instance = std::ranges::find_if(instances, is_warming_up);
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the list may change during the wait
   if (!active() || inputs_ || instance == instances.end()) co_return "";
   std::vector<Access> accesses;
   try {
