@@ -1,6 +1,7 @@
 #include "config/engines.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace stoker {
 namespace {
@@ -30,6 +31,13 @@ bool rules_out_slabs(const Argv& argv) {
          std::ranges::any_of(argv, [](const std::string& word) {
            return word.find("transfer") != std::string::npos && word.starts_with("--");
          });
+}
+
+bool keeps_what_clients_give(const CommandConfig& command) {
+  const auto is_set = [&command](const char* name) {
+    return command.env.contains(name) || std::getenv(name) != nullptr;
+  };
+  return is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING") || is_set("VLLM_ENABLE_RESPONSES_API_STORE");
 }
 
 Argv served_names(const Argv& argv) {
@@ -93,7 +101,7 @@ void apply_vllm_preset(WorkerConfig& worker, const GivenKeys& given) {
     command.slabs = may_be_snapshotted(worker) && command.devices.size() <= 1 && !rules_out_slabs(command.argv);
   if (given.preset && !command.slabs) sleep_through_checkpoints(command, given);
   command.progress_metrics = "vllm:";
-  command.holds_only_cache = true;
+  command.holds_only_cache = !keeps_what_clients_give(command);
 }
 
 }  // namespace stoker

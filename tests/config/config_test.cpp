@@ -253,6 +253,12 @@ TEST(Config, VllmsPresetUsesSleepModeOnlyWithoutSlabs) {
   }
 }
 
+TEST(Config, VllmHoldsMoreThanCacheIfClientsMayLoadAdapters) {
+  const std::string keys = "command = [\"vllm\", \"serve\", \"m\"]\n";
+  EXPECT_TRUE(command_of(keys).holds_only_cache);
+  EXPECT_FALSE(command_of(keys + "env = {VLLM_ALLOW_RUNTIME_LORA_UPDATING = \"1\"}").holds_only_cache);
+}
+
 TEST(Config, VllmGetsNoSlabsWhereItMayShareGpuMemory) {
   for (const std::string flag : {"-tp=2", "--tensor_parallel_size=4", "--config=f.yaml", "--kv-transfer-config={}"})
     EXPECT_FALSE(command_of(R"(command = ["vllm", "serve", "m", ")" + flag + "\"]").slabs) << flag;
