@@ -68,6 +68,7 @@ class ProcessInstance : public Instance {
   Instant created() const { return created_; }
   const Sandbox* sandbox() const { return sandbox_.get(); }
   const Placement& placement() const { return *placement_; }
+  bool has_regions() const { return !region_names_.empty(); }
   bool uses_region(const std::string& name) const { return region_names_.contains(name); }
 
   std::string expected_canary;

@@ -350,8 +350,10 @@ Task<> Launcher::check_canary(ProcessInstance& instance, Attempt& attempt) {
     if (instance.alive() || instance.death().fault != Fault::Kind::kBadMemory) throw;
     problem = formatted("the canary failed: {}", error.what());
   }
-  // A rollout that fails must leave the replicas that serve as they are.
-  const bool beside_replicas = attempt.cause == Attempt::Cause::kRestart && context_.instances.serving() > 0;
+  // The replicas that serve are left as they are by a rollout that fails, and by an instance that shares nothing with
+  // them.
+  const bool beside_replicas =
+      (attempt.cause == Attempt::Cause::kRestart || !instance.has_regions()) && context_.instances.serving() > 0;
   if (beside_replicas) problem += "; if the answer is meant to change, use `stoker restart --cold`";
   if (++canary_failures_ >= kCanaryFailuresToReload && !beside_replicas) {
     context_.host.events.record(context_.config.name, "regions_dropped", LogLevel::kWarning,

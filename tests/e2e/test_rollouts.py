@@ -119,6 +119,7 @@ def test_a_restart_whose_canary_differs_ends_no_replica(program, tmp_path):
     pid = server.wait()
     (tmp_path / "mood").write_text("changed")
     assert "--cold" in server.cli("restart", "app", expect=1).stderr
+    wait_for(lambda: "cannot make a snapshot" in server.log(), "a new snapshot to fail its canary too")
     assert server.pids() == [pid]
     server.cli("restart", "app", "--cold")
 
