@@ -38,6 +38,7 @@ if(STOKER_SANITIZE OR STOKER_FUZZ)
 endif()
 if(STOKER_FUZZ)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsanitize=fuzzer-no-link>)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsanitize-ignorelist=${PROJECT_SOURCE_DIR}/tests/fuzz/ignored.txt>)
 endif()
 
 # A distribution's older nvcc may stand on PATH, ahead of NVIDIA's.
