@@ -2,7 +2,6 @@
 
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -10,7 +9,7 @@
 
 #include "base/finally.h"
 #include "base/hash.h"
-#include "base/text.h"
+#include "ipc/abstract_address.h"
 #include "ipc/lifeline.h"
 #include "supervisor/process/procfs.h"
 
@@ -18,11 +17,9 @@ namespace stoker {
 namespace {
 
 UniqueFd listen_for_slab_threads(uint64_t number) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length = slab_socket_name(number).copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  const AbstractAddress address(slab_socket_name(number));
   UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (::bind(socket.get(), reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length) != 0 ||
-      ::listen(socket.get(), SOMAXCONN) != 0)
+  if (::bind(socket.get(), address.get(), address.size()) != 0 || ::listen(socket.get(), SOMAXCONN) != 0)
     fail_errno("cannot listen for its slabs");
   return socket;
 }
@@ -31,16 +28,12 @@ UniqueFd listen_for_slab_threads(uint64_t number) {
 std::map<pid_t, pid_t> call_slab_threads(const std::vector<pid_t>& pids, uint64_t number) {
   std::map<pid_t, pid_t> called;
   for (const pid_t pid : pids) {
-    std::error_code ended;
-    for (fs::directory_iterator task(formatted("/proc/{}/task", pid), ended), end; task != end; task.increment(ended)) {
-      if (trim(read_if_present(task->path() / "comm")) != kSlabThread) continue;
-      siginfo_t info{.si_signo = kSlabSignal, .si_code = SI_QUEUE};
-      info.si_value.sival_ptr = reinterpret_cast<void*>(number);
-      // The thread that holds a lifeline has taken the same name from the one that started it, which is listed first.
-      if (::syscall(SYS_rt_tgsigqueueinfo, pid, std::stoi(task->path().filename()), kSlabSignal, &info) == 0)
-        called[pid] = inner_pid(pid);
-      break;
-    }
+    const std::vector<pid_t> threads = threads_named(pid, kSlabThread);
+    if (threads.empty()) continue;
+    siginfo_t info{.si_signo = kSlabSignal, .si_code = SI_QUEUE};
+    info.si_value.sival_ptr = reinterpret_cast<void*>(number);
+    // The thread that holds a lifeline has taken the same name from the one that started it.
+    if (::syscall(SYS_rt_tgsigqueueinfo, pid, threads.front(), kSlabSignal, &info) == 0) called[pid] = inner_pid(pid);
   }
   return called;
 }

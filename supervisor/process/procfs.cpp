@@ -101,6 +101,15 @@ std::vector<pid_t> descendants(pid_t ancestor) {
   return pids;
 }
 
+std::vector<pid_t> threads_named(pid_t pid, std::string_view name) {
+  std::vector<pid_t> threads;
+  std::error_code gone;
+  for (fs::directory_iterator task(formatted("/proc/{}/task", pid), gone), end; task != end; task.increment(gone)) {
+    if (trim(read_if_present(task->path() / "comm")) == name) threads.push_back(std::stoi(task->path().filename()));
+  }
+  return threads;
+}
+
 bool is_alive(pid_t pid) {
   const std::string status = read_proc(pid, "status");
   const std::string_view state = value_after(status, "State:");

@@ -29,6 +29,8 @@ std::optional<int64_t> to_number(std::string_view text);
 std::vector<pid_t> children(pid_t parent);
 // Parents come before their children. Zombies are included.
 std::vector<pid_t> descendants(pid_t ancestor);
+// Oldest first.
+std::vector<pid_t> threads_named(pid_t pid, std::string_view name);
 bool is_alive(pid_t pid);
 
 // Where its descriptors lead.

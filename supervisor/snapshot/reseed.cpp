@@ -3,7 +3,6 @@
 #include <csignal>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "base/units.h"
 #include "ipc/preload_protocol.h"
 #include "supervisor/async/wait.h"
@@ -20,10 +19,7 @@ struct ReseedingThread {
 std::vector<ReseedingThread> signal_reseeding_threads(const std::vector<pid_t>& pids) {
   std::vector<ReseedingThread> threads;
   for (const pid_t pid : pids) {
-    std::error_code ended;
-    for (fs::directory_iterator task(formatted("/proc/{}/task", pid), ended), end; task != end; task.increment(ended)) {
-      if (trim(read_if_present(task->path() / "comm")) != kReseedThread) continue;
-      const pid_t thread = std::stoi(task->path().filename());
+    for (const pid_t thread : threads_named(pid, kReseedThread)) {
       if (::tgkill(pid, thread, kReseedSignal) == 0) threads.push_back({pid, thread});
     }
   }

@@ -2,12 +2,12 @@
 
 #include <netinet/in.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include <cstddef>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "ipc/abstract_address.h"
 
 namespace stoker {
 namespace {
@@ -27,10 +27,8 @@ bool is_free(uint16_t port) {
 UniqueFd bind_abstract(const std::string& name) {
   UniqueFd socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (!socket) fail_errno("cannot create a socket");
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) socket.reset();
+  const AbstractAddress address(name);
+  if (::bind(socket.get(), address.get(), address.size()) != 0) socket.reset();
   return socket;
 }
 

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -10,6 +9,7 @@
 #include <set>
 #include <thread>
 
+#include "ipc/abstract_address.h"
 #include "ipc/channel.h"
 #include "ipc/lifeline.h"
 #include "worker/preload/gpu/slab_heap.h"
@@ -69,11 +69,9 @@ bool carry_out(const SlabMessage& message) {
 }
 
 void converse(uint64_t number) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length = slab_socket_name(number).copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  const AbstractAddress address(slab_socket_name(number));
   UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (::connect(socket.get(), reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length) != 0)
-    return;
+  if (::connect(socket.get(), address.get(), address.size()) != 0) return;
   std::unique_lock lock(connection().mutex);
   Channel& channel = connection().channel.emplace(std::move(socket));
   lock.unlock();
