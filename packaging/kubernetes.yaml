@@ -1,4 +1,4 @@
-# Stoker on Kubernetes 1.30 or later. docs/install.md says what to create and change first.
+# Stoker on Kubernetes 1.30 or later. docs/reference/install.md says what to create and change first.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -33,7 +33,7 @@ class Inheritance {
 };
 
 // Moves a supervisor to another program in the same process, which keeps its children and the descriptors that it is
-// told to. docs/operations.md says what is kept.
+// told to. docs/reference/operations.md says what is kept.
 class Succession {
  public:
   Succession(Supervisor& supervisor, FrontDoor& front_door, ControlServer& control, const Systemd& systemd)

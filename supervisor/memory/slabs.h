@@ -6,7 +6,7 @@
 #include "supervisor/memory/park_store.h"
 #include "supervisor/memory/place.h"
 
-// Slabs are the large GPU allocations of a program that knows nothing of Stoker. docs/slabs.md describes them.
+// Slabs are the large GPU allocations of a program that knows nothing of Stoker. See docs/reference/slabs.md.
 
 namespace stoker {
 

@@ -8,7 +8,7 @@
 #include "supervisor/snapshot/manifest.h"
 
 // Which of the paths that a program has used are its inputs: those that would make a fresh start go differently if they
-// changed. docs/own-engine.md gives the rules. All of it blocks.
+// changed. docs/reference/own-engine.md gives the rules. All of it blocks.
 
 namespace stoker {
 

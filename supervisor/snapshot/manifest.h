@@ -17,7 +17,7 @@
 #include "supervisor/process/launch.h"
 #include "supervisor/process/procfs.h"
 
-// What a snapshot says about itself. docs/snapshots.md describes the file.
+// What a snapshot says about itself. docs/reference/snapshots.md describes the file.
 
 namespace stoker {
 

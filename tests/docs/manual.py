@@ -10,7 +10,7 @@ from support.server import stoker
 
 markdown_it = pytest.importorskip("markdown_it")
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @functools.cache

@@ -11,15 +11,15 @@ from support.server import stoker
 
 DOCS = ROOT / "docs"
 PATH_IN_THE_CHECKOUT = r"(tools|tests|config|cmake|packaging|docs|supervisor|kernels|worker|ipc)/[a-z0-9_./-]*"
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 # Commands whose flags are not in cli.md.
 PAGES_OF_FLAGS = {
-    ("bench", "recovery"): ["benchmarks.md"],
-    ("bench", "serve"): ["benchmarks.md"],
-    ("bench", "kernels"): ["kernels.md", "attention.md"],
-    ("snapshot", "export"): ["snapshots.md"],
-    ("tune",): ["tuning.md"],
+    ("bench", "recovery"): ["internals/benchmarks.md"],
+    ("bench", "serve"): ["internals/benchmarks.md"],
+    ("bench", "kernels"): ["internals/kernels.md", "internals/attention.md"],
+    ("snapshot", "export"): ["reference/snapshots.md"],
+    ("tune",): ["internals/tuning.md"],
 }
 
 
@@ -61,7 +61,7 @@ def test_a_slip_in_a_command_is_noticed(slip):
 
 
 def test_every_command_and_flag_is_documented():
-    cli = (DOCS / "cli.md").read_text()
+    cli = (DOCS / "reference/cli.md").read_text()
     missing = []
     for command in all_commands():
         pages = [DOCS / name for name in PAGES_OF_FLAGS.get(command, [])]
@@ -75,25 +75,25 @@ def test_every_command_and_flag_is_documented():
 @pytest.mark.parametrize("benchmark", ["recovery", "serve"])
 def test_every_row_of_a_benchmark_is_documented(benchmark):
     rows = re.findall(r"^  (\S+) ", help_of("bench", benchmark).partition("Rows,")[2], re.MULTILINE)
-    assert rows and not set(rows) - set(code_spans(DOCS / "benchmarks.md"))
+    assert rows and not set(rows) - set(code_spans(DOCS / "internals/benchmarks.md"))
 
 
 def test_the_keys_in_the_manual_are_those_of_the_parser():
     source = "".join(file.read_text() for file in (ROOT / "config").glob("*.cpp"))
     parsed = set(re.findall(r'\{"([a-z_]+)",\s+\[\]', source))
     assert {"listen", "max_body", "replicas", "model", "command"} < parsed
-    missing = parsed - set(code_spans(DOCS / "configuration.md"))
+    missing = parsed - set(code_spans(DOCS / "reference/configuration.md"))
     assert not missing, ", ".join(sorted(missing))
-    in_tables = re.findall(r"^\| `([a-z_]+)`", (DOCS / "configuration.md").read_text(), re.MULTILINE)
+    in_tables = re.findall(r"^\| `([a-z_]+)`", (DOCS / "reference/configuration.md").read_text(), re.MULTILINE)
     assert not {key for key in in_tables if f'"{key}"' not in source}
 
 
 def test_the_chart_and_the_table_of_recoveries_show_the_saved_report(tmp_path):
-    stoker("bench", "recovery", "--from", DOCS / "recovery.json", "--svg", tmp_path / "chart.svg")
-    assert (tmp_path / "chart.svg").read_text() == (DOCS / "recovery.svg").read_text()
+    stoker("bench", "recovery", "--from", DOCS / "internals/recovery.json", "--svg", tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text() == (DOCS / "internals/recovery.svg").read_text()
 
-    report = json.loads((DOCS / "recovery.json").read_text())
-    page = (DOCS / "benchmarks.md").read_text()
+    report = json.loads((DOCS / "internals/recovery.json").read_text())
+    page = (DOCS / "internals/benchmarks.md").read_text()
     assert report["command"] in page and report["driver"] in page
 
     def shown(ms):

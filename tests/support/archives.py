@@ -1,4 +1,4 @@
-"""The snapshot commands on a store, and archives made by hand from docs/snapshots.md."""
+"""The snapshot commands on a store, and archives made by hand from docs/reference/snapshots.md."""
 
 import io
 import json

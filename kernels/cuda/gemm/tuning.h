@@ -16,7 +16,7 @@ struct TuningKey {
   std::string kernels;
 };
 
-// The best method for each shape, whose rows are a row_bucket(). docs/kernels.md describes the file.
+// The best method for each shape, whose rows are a row_bucket(). docs/internals/tuning.md describes the file.
 struct Tuning {
   TuningKey key;
   std::map<ProjectionShape, Method> methods;

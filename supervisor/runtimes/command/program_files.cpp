@@ -13,7 +13,7 @@
 namespace stoker {
 namespace {
 
-// docs/own-engine.md lists these too.
+// docs/reference/own-engine.md lists these too.
 constexpr std::string_view kVariablesOfOneRun =
     "INVOCATION_ID JOURNAL_STREAM SYSTEMD_EXEC_PID MAINPID MANAGERPID* LISTEN_FD* LISTEN_PID* NOTIFY_SOCKET WATCHDOG_* "
     "MEMORY_PRESSURE_* "

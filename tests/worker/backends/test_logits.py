@@ -350,7 +350,7 @@ def log_softmax(logits):
 
 @pytest.mark.slow
 def test_fp8_against_bf16_on_real_text(smollm):
-    """With -s it prints the figures of docs/kernels.md."""
+    """With -s it prints the figures of docs/internals/kernels.md."""
     from tokenizers import Tokenizer
 
     text = Path(__file__).with_name("boiler_room.txt").read_text()

@@ -6,8 +6,8 @@
 
 namespace stoker::jinja {
 
-// Parses Jinja. A construct that docs/text.md does not list fails when a rendering reaches it. Wrong syntax throws a
-// bad-input Error that starts with the line.
+// Parses Jinja. A construct that docs/reference/text.md does not list fails when a rendering reaches it. Wrong syntax
+// throws a bad-input Error that starts with the line.
 Block parse(std::string_view source);
 
 }  // namespace stoker::jinja
