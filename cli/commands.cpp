@@ -35,7 +35,7 @@ Json carry_out(const Target& target, const Json& request, std::vector<UniqueFd>*
 
 void ask_about_worker(const Target& target, const Json& request) {
   const Json worker = carry_out(target, request);
-  report(target, worker, render_worker(worker));
+  report(target, worker, render_worker(worker, Detail::kBrief));
 }
 
 std::vector<std::string> workers_with_logs(const StateFolder& state) {
@@ -97,7 +97,7 @@ void report(const Target& target, const Json& json, const std::string& text) {
   print(target.json ? to_text(json, 2) + "\n" : text);
 }
 
-void status(const Target& target, const std::string& worker) {
+void status(const Target& target, const std::string& worker, bool verbose) {
   Json status = ask_supervisor(target.state, {{"command", "status"}});
   if (!worker.empty()) {
     std::vector<std::string> names;
@@ -106,7 +106,7 @@ void status(const Target& target, const std::string& worker) {
     if (found == names.end()) fail_input("there is no worker \"{}\"{}", worker, suggestion(worker, names));
     status["workers"] = Json::array({status["workers"][found - names.begin()]});
   }
-  report(target, status, render_status(status));
+  report(target, status, render_status(status, verbose ? Detail::kVerbose : Detail::kBrief));
 }
 
 void top(const Target& target) {

@@ -28,7 +28,7 @@ struct TailFlags {
 void report(const Target& target, const Json& json, const std::string& text);
 
 // Here and in events(), an empty `worker` stands for all.
-void status(const Target& target, const std::string& worker);
+void status(const Target& target, const std::string& worker, bool verbose);
 // Redraws until the user quits. As JSON, or when standard output is no terminal, it reports once.
 void top(const Target& target);
 // False if this host has no route at all.

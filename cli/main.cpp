@@ -127,8 +127,8 @@ class CommandLine {
     serve->add_option("--port", serve_.port, "The port; 0 for any that is free")->capture_default_str();
     serve->add_option("--recovery", serve_.recovery, "Routes in order, of standby, parked, snapshot and cold");
     serve->add_option("--replicas", serve_.replicas, "Instances that serve");
-    serve->add_option("--standby", serve_.spares.standby, "Warm spares");
-    serve->add_option("--parked", serve_.spares.parked, "Spares that hold no GPU memory");
+    serve->add_option("--standby", serve_.spares.standby, "Standbys: spares that wait on the device");
+    serve->add_option("--parked", serve_.spares.parked, "Parked spares, which hold no GPU memory");
     serve->add_option("--api-key", serve_.api_key, "Require this key of clients")->envname("STOKER_API_KEY");
 
     CLI::App* run = add(app_, "run", "Serve the workers of a config file",
@@ -171,8 +171,9 @@ class CommandLine {
   }
 
   void add_watching() {
-    with_optional_worker(add(app_, "status", "Show the workers, their instances and their routes",
-                             [this] { cli::status(target(), name_); }));
+    with_optional_worker(add(app_, "status", "Show the workers, their instances and their routes", [this] {
+      cli::status(target(), name_, verbose_);
+    }))->add_flag("-v,--verbose", verbose_, "Add memory, every route with its cost, and the phases of the last start");
     add(app_, "top", "Watch the workers, their memory and their recoveries", [this] { cli::top(target()); });
     CLI::App* logs =
         add(app_, "logs", "Show what a worker's processes wrote", [this] { cli::logs(target(), name_, tail_); });
@@ -255,6 +256,7 @@ class CommandLine {
   bool cold_ = false;
   bool all_inputs_ = false;
   bool dry_run_ = false;
+  bool verbose_ = false;
   Retention retention_;
   std::string older_than_ = "0";
   int count_ = 0;

@@ -19,7 +19,17 @@ std::string text_of(const Json& value) {
   return one_line(value.is_string() ? value.get<std::string>() : to_text(value));
 }
 
-std::string field(std::string_view label, const std::string& text) { return formatted("  {:<10}{}\n", label, text); }
+std::string field(std::string_view label, const std::string& text) { return formatted("  {:<14}{}\n", label, text); }
+
+// In the config and the JSON, "parked" is both a route and a worker's state. People are told which.
+std::string route_name(const Json& route) {
+  if (route == "cold") return "cold start";
+  return route == "parked" ? "parked spare" : text_of(route);
+}
+
+std::string state_name(const Json& worker) {
+  return worker["state"] == "parked" ? "parked worker" : text_of(worker["state"]);
+}
 
 std::string program_field(const Json& worker) {
   const char* kind = worker.contains("model") ? "model" : "command";
@@ -45,7 +55,7 @@ std::string render_cost(const Json& cost) {
 }
 
 std::string route_field(const Json& route) {
-  std::string text = formatted("{:<9}", text_of(route["route"]));
+  std::string text = formatted("{:<14}", route_name(route["route"]));
   text += route["available"] ? "available" : "not available: " + text_of(route["reason"]);
   if (const Json best = route.value("best_ms", Json()); !best.is_null())
     text += formatted("; best {:.0f} ms", best.get<double>());
@@ -53,13 +63,19 @@ std::string route_field(const Json& route) {
   return field("route", text);
 }
 
-// "snapshot in 412.0 ms (verify 20.0, criu 170.0, ...)"
+// "snapshot in 412.0 ms". A wake by the route "parked" resumes the worker's own replica, and no spare.
 std::string render_recovery(const Json& recovery) {
+  const bool resumed = recovery["cause"] == "wake" && recovery["route"] == "parked";
+  return formatted("{} in {:.1f} ms", resumed ? "resuming its replica" : route_name(recovery["route"]),
+                   recovery["ms"].get<double>());
+}
+
+// "verify 20.0, criu 170.0, ..."
+std::string render_phases(const Json& recovery) {
   std::vector<std::string> phases;
   for (const auto& [name, ms] : recovery["phases"].items())
     phases.push_back(formatted("{} {:.1f}", name, ms.get<double>()));
-  return formatted("{} in {:.1f} ms ({})", text_of(recovery["route"]), recovery["ms"].get<double>(),
-                   join(phases, ", "));
+  return join(phases, ", ");
 }
 
 std::string heading(const Json& status) {
@@ -69,7 +85,7 @@ std::string heading(const Json& status) {
 
 std::string workers_table(const Json& workers) {
   std::vector<Row> rows{
-      {"WORKER", "STATE", "DEVICE", "SERVING", "STANDBY", "PARKED", "RUNNING", "WAITING", "KV", "DEATHS"}};
+      {"WORKER", "STATE", "DEVICE", "SERVING", "STANDBYS", "PARKED SPARES", "RUNNING", "WAITING", "KV", "DEATHS"}};
   for (const Json& worker : workers) {
     const auto count = [&instances = worker["instances"]](const char* role, const char* state) {
       const auto matches = [&](const Json& each) { return each["role"] == role && each["state"] == state; };
@@ -77,7 +93,7 @@ std::string workers_table(const Json& workers) {
     };
     const Json kv = worker.value("kv", Json());
     rows.push_back(
-        {text_of(worker["name"]), text_of(worker["state"]), text_of(worker["device"]),
+        {text_of(worker["name"]), state_name(worker), text_of(worker["device"]),
          count("active", "ready") + "/" + text_of(worker["replicas"]), count("standby", "ready"),
          count("standby", "parked"), text_of(worker["requests"]["running"]), text_of(worker["requests"]["waiting"]),
          kv.is_null() ? "-" : formatted("{:.0f}%", 100 * kv["in_use"].get<double>() / kv["pages"].get<double>()),
@@ -110,24 +126,35 @@ std::string regions_table(const Json& workers) {
 std::string recoveries_table(const Json& recoveries) {
   std::vector<Row> rows{{"RECOVERED", "WORKER", "BY"}};
   for (const Json& each : recoveries)
-    rows.push_back({text_of(each["time"]), text_of(each["worker"]), render_recovery(each)});
+    rows.push_back({text_of(each["time"]), text_of(each["worker"]),
+                    formatted("{} ({})", render_recovery(each), render_phases(each))});
   return recoveries.empty() ? "no recent recoveries\n" : table(rows);
 }
 
-}  // namespace
+std::string worker_heading(const Json& worker) {
+  static const std::map<std::string, std::string> activities{{"rolling_out", ", rolling out a new version"},
+                                                             {"migrating", ", moving"},
+                                                             {"snapshotting", ", taking a snapshot"}};
+  const auto activity = activities.find(text_of(worker.value("activity", Json())));
+  return formatted("{}: {}{} on {}{}\n", text_of(worker["name"]), state_name(worker),
+                   worker["state"] == "parked" ? "; a request wakes it" : "", text_of(worker["device"]),
+                   activity == activities.end() ? "" : activity->second);
+}
 
-std::string render_worker(const Json& worker) {
-  std::string text =
-      formatted("{}: {} on {}\n", text_of(worker["name"]), text_of(worker["state"]), text_of(worker["device"]));
-  text += program_field(worker);
-  if (!worker["failure"].is_null()) text += field("failure", text_of(worker["failure"]));
-  if (const Json changed = worker.value("changed", Json()); !changed.is_null()) {
-    text += field("changed", text_of(changed) + "; `restart` or `reload` rolls that out");
-  }
-  for (const Json& instance : worker["instances"]) {
-    text +=
-        field(text_of(instance["role"]), formatted("pid {}, {}", text_of(instance["pid"]), text_of(instance["state"])));
-  }
+// The JSON gives the role "standby" to whatever is no replica, and the state "parked" to whatever is checkpointed.
+std::string instance_field(const Json& instance) {
+  const std::string pid = "pid " + text_of(instance["pid"]);
+  const std::string state = text_of(instance["state"]);
+  if (instance["role"] == "active")
+    return field("replica", state == "ready" ? pid : pid + ", " + (state == "parked" ? "checkpointed" : state));
+  if (state == "ready") return field("standby", pid);
+  if (state == "parked") return field("parked spare", pid);
+  if (state == "snapshotting") return field("snapshot", "being taken of " + pid);
+  return field("spare", pid + ", " + state);
+}
+
+std::string memory_fields(const Json& worker) {
+  std::string text;
   for (const Json& region : worker["regions"]) {
     text += field("region", formatted("{}, {}", text_of(region["name"]), format_bytes(region["bytes"])));
   }
@@ -140,23 +167,63 @@ std::string render_worker(const Json& worker) {
     text += field("KV pages", formatted("{} in use, {} cached, of {}", text_of(kv["in_use"]), text_of(kv["cached"]),
                                         text_of(kv["pages"])));
   }
-  text += field("requests", formatted("{} running, {} waiting", text_of(worker["requests"]["running"]),
-                                      text_of(worker["requests"]["waiting"])));
-  if (!worker["snapshot"].is_null()) text += field("snapshot", text_of(worker["snapshot"]));
-  for (const Json& route : worker["routes"]) text += route_field(route);
-  if (const Json& last = worker["last_recovery"]; !last.is_null()) {
-    const std::map<std::string, std::string> verbs{{"death", "recovered"}, {"wake", "woke"}, {"migrate", "moved"}};
-    text += field(verbs.contains(last["cause"]) ? verbs.at(last["cause"]) : "started",
-                  formatted("{}, by {}", text_of(last["time"]), render_recovery(last)));
-    if (last.contains("repaired_bytes"))
-      text += field("repaired", format_bytes(last["repaired_bytes"]) + " of its slabs");
-  }
   return text;
 }
 
-std::string render_status(const Json& status) {
+// What a crash would meet now: the routes that would be tried, and why any other that the config asks for would not.
+std::string route_summary(const Json& worker) {
+  if (worker["state"] != "ready") return "";
+  std::vector<std::string> available;
+  std::string missing;
+  for (const Json& route : worker["routes"]) {
+    if (route["available"]) {
+      available.push_back(route_name(route["route"]));
+    } else if (route.value("configured", true)) {
+      missing += field("", formatted("no {}: {}", route_name(route["route"]), text_of(route["reason"])));
+    }
+  }
+  return field("routes", join(available, ", then ")) + missing;
+}
+
+std::string recovery_fields(const Json& last, Detail detail) {
+  static const std::map<std::string, std::string> verbs{{"death", "recovered"}, {"wake", "woke"}, {"migrate", "moved"}};
+  const auto verb = verbs.find(text_of(last["cause"]));
+  std::string text = field(verb == verbs.end() ? "started" : verb->second,
+                           formatted("{}, by {}", text_of(last["time"]), render_recovery(last)));
+  if (const Json skipped = last.value("skipped", Json()); last["route"] == "cold" && skipped.contains("snapshot"))
+    text += field("", "not by snapshot: " + text_of(skipped["snapshot"]));
+  if (detail == Detail::kBrief) return text;
+  text += field("phases, ms", render_phases(last));
+  if (last.contains("repaired_bytes"))
+    text += field("repaired", format_bytes(last["repaired_bytes"]) + " of its slabs");
+  return text;
+}
+
+}  // namespace
+
+std::string render_worker(const Json& worker, Detail detail) {
+  std::string text = worker_heading(worker) + program_field(worker);
+  if (!worker["failure"].is_null()) text += field("failure", text_of(worker["failure"]));
+  if (const Json changed = worker.value("changed", Json()); !changed.is_null()) {
+    text += field("changed", text_of(changed) + "; `restart` or `reload` rolls that out");
+  }
+  for (const Json& instance : worker["instances"]) text += instance_field(instance);
+  text += field("requests", formatted("{} running, {} waiting", text_of(worker["requests"]["running"]),
+                                      text_of(worker["requests"]["waiting"])));
+  if (detail == Detail::kBrief) {
+    text += route_summary(worker);
+  } else {
+    text += memory_fields(worker);
+    if (!worker["snapshot"].is_null()) text += field("snapshot", text_of(worker["snapshot"]));
+    for (const Json& route : worker["routes"]) text += route_field(route);
+  }
+  if (const Json& last = worker["last_recovery"]; !last.is_null()) text += recovery_fields(last, detail);
+  return text;
+}
+
+std::string render_status(const Json& status, Detail detail) {
   std::string text = heading(status);
-  for (const Json& worker : status["workers"]) text += "\n" + render_worker(worker);
+  for (const Json& worker : status["workers"]) text += "\n" + render_worker(worker, detail);
   return text;
 }
 
@@ -194,7 +261,7 @@ std::string render_diagnosis(const Json& diagnosis) {
   std::vector<Row> routes{{"ROUTE", "HERE"}};
   for (const Json& route : diagnosis["routes"]) {
     routes.push_back(
-        {text_of(route["route"]), route["available"] ? "available" : "not available: " + text_of(route["fix"])});
+        {route_name(route["route"]), route["available"] ? "available" : "not available: " + text_of(route["fix"])});
   }
   return table(checks) + "\n" + table(routes);
 }

@@ -197,7 +197,8 @@ void Launcher::report_missing_routes() {
   for (const Route route : order()) {
     const std::string why = why_impossible(route);
     if (why.empty() || (route == Route::kParked && context_.config.parked == 0)) continue;
-    missing.push_back(formatted("running without the {} route: {}", to_string(route), why));
+    missing.push_back(formatted("running without the {} route: {}",
+                                route == Route::kParked ? "parked spare" : to_string(route), why));
   }
   const std::string report = join(missing, "; ");
   if (!report.empty() && report != reported_) {

@@ -82,7 +82,10 @@ Json describe_route(Route route, const HostedVersion& version, const ServiceStat
     why = state.upkeep_failures.at(made_by.at(route)).last;
   const RouteTimes& times = version.launcher.times();
   const History& history = state.history;
+  const bool unwanted = (route == Route::kStandby && version.config.standby == 0) ||
+                        (route == Route::kParked && version.config.parked == 0);
   Json entry{{"route", to_string(route)},
+             {"configured", !unwanted},
              {"available", why.empty()},
              {"reason", why.empty() ? Json() : Json(why)},
              {"best_ms", times.contains(route) ? Json(to_ms(times.at(route))) : Json()},

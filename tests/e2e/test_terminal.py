@@ -47,6 +47,28 @@ def test_a_long_command_shows_its_time_on_a_terminal(server):
     os.close(terminal)
 
 
+def test_status_is_short_and_verbose_adds_phases_and_unused_routes(program):
+    server = program(recovery=["snapshot", "standby"], standby=0)
+    server.kill_worker()
+    brief, verbose = (server.cli("status", *flags).stdout for flags in ([], ["--verbose"]))
+    assert re.findall(r"^  (\w+)", brief, re.MULTILINE) == ["command", "replica", "requests", "routes", "recovered"]
+    assert f"pid {server.wait()}\n" in brief and "snapshot, then cold start\n" in brief
+    assert "standby" not in brief and "criu" not in brief
+    assert re.search(r"standby +not available: none is configured", verbose) and re.search(r"criu [\d.]+", verbose)
+
+
+def test_text_says_whether_a_worker_or_a_spare_is_parked(program):
+    server = program(recovery=["parked"])
+    server.wait(parked=1)
+    server.kill_worker()
+    server.wait(parked=1)
+    texts = [server.cli(*command).stdout for command in (["status"], ["park", "app"], ["status", "-v"], ["top"])]
+    texts += [server.cli(*command).stdout for command in (["wake", "app"], ["events"])]
+    assert "by parked spare in" in texts[0] and "app: parked worker" in texts[1] and "parked spare in" not in texts[4]
+    for text in texts:
+        assert not re.search(r"parked(?! (spare|(the )?worker))", text, re.IGNORECASE), text
+
+
 def test_top_prints_one_frame_into_a_pipe(server):
     frame = server.cli("top").stdout
     assert "\x1b" not in frame

@@ -30,7 +30,7 @@ void record_park(Service& service, Command::ParkCause cause, const Phases& phase
   const auto index = static_cast<size_t>(cause);
   Json details = to_json(phases);
   details["cause"] = kCauses.at(index);
-  const std::string message = formatted("parked{}, in {}, with {} of regions", kWhy.at(index),
+  const std::string message = formatted("parked the worker{}, in {}, with {} of regions", kWhy.at(index),
                                         format_duration(phases.total()), format_bytes(freed));
   service.surroundings.record("parked", LogLevel::kInfo, message, details);
   details["time"] = format_time(WallClock::now());

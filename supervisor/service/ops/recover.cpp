@@ -76,9 +76,12 @@ void record_promotion(Service& service, pid_t pid, const Attempt& attempt) {
   History& history = service.state.history;
   const bool recovery = attempt.cause == Cause::kDeath;
   const bool wrote_snapshot = attempt.route == Route::kCold && !attempt.snapshot.empty();
-  const std::string message = formatted(
-      "pid {} is serving on {}, by the {} route{}, after {}", pid, service.current->device(), to_string(attempt.route),
-      wrote_snapshot ? " and its new snapshot" : "", format_duration(attempt.phases.total()));
+  std::string way =
+      formatted("the {} route{}", to_string(attempt.route), wrote_snapshot ? " and its new snapshot" : "");
+  if (attempt.route == Route::kParked)
+    way = attempt.cause == Cause::kWake ? "waking the parked worker" : "a parked spare";
+  const std::string message = formatted("pid {} is serving on {}, by {}, after {}", pid, service.current->device(), way,
+                                        format_duration(attempt.phases.total()));
   Json details = to_json(attempt);
   details["pid"] = pid;
   if (attempt.cause == Cause::kWake) {
