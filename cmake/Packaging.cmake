@@ -29,4 +29,5 @@ set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 # By hand, because dpkg-shlibdeps would count the libraries that CRIU brings with it.
 set(CPACK_DEBIAN_PACKAGE_DEPENDS
   "libc6 (>= ${glibc_version}), libstdc++6 (>= ${gcc_version}), libcurl4, ca-certificates")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS python3-matplotlib)  # for `stoker bench recovery --svg`
 include(CPack)

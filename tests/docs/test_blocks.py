@@ -19,7 +19,7 @@ import tomllib
 import yaml
 from docs.manual import BLOCKS, Block, check_usage
 from support.models import seeded_model
-from support.paths import BUILD, ROOT, SMOLLM
+from support.paths import BUILD, PATH_WITH_THIS_PYTHON, ROOT, SMOLLM
 from support.server import PATIENCE_S, Server, stoker, wait_for, write_config
 
 # What may be run. A line that matches neither this nor NOT_RUN fails.
@@ -90,7 +90,7 @@ class Desk:
         chat = {"model": seeded_model(), "device": "cpu:0", "kv_cache": "16MiB", "max_context": 256, "threads": 1}
         config = write_config(folder / "stoker.toml", {"chat": chat}, cpu_devices=["1GiB", "1GiB"])
         self.env = {"HOME": str(folder), "STOKER_STATE_DIR": str(folder / "state"), "HF_HUB_OFFLINE": "1"}
-        self.env |= {"PATH": f"{BUILD}/bin:{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "no_proxy": "*"}
+        self.env |= {"PATH": f"{BUILD}/bin:{PATH_WITH_THIS_PYTHON}", "no_proxy": "*"}
         self.env |= {"CUDA_VISIBLE_DEVICES": ""}
         self.server = Server(folder / "state", "run", "-c", config, env=self.env)
 

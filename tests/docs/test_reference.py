@@ -1,12 +1,13 @@
 """The manual names all that there is, and nothing that there is not."""
 
 import json
+import os
 import re
 from urllib.parse import unquote
 
 import pytest
 from docs.manual import PAGES, all_commands, check_usage, code_spans, flags_of, help_of, inline_tokens, tokens_of
-from support.paths import ROOT
+from support.paths import PATH_WITH_THIS_PYTHON, ROOT
 from support.server import stoker
 
 DOCS = ROOT / "docs"
@@ -89,7 +90,8 @@ def test_the_keys_in_the_manual_are_those_of_the_parser():
 
 
 def test_the_chart_and_the_table_of_recoveries_show_the_saved_report(tmp_path):
-    stoker("bench", "recovery", "--from", DOCS / "internals/recovery.json", "--svg", tmp_path / "chart.svg")
+    flags = ["--from", DOCS / "internals/recovery.json", "--svg", tmp_path / "chart.svg"]
+    stoker("bench", "recovery", *flags, env=os.environ | {"PATH": PATH_WITH_THIS_PYTHON})
     assert (tmp_path / "chart.svg").read_text() == (DOCS / "internals/recovery.svg").read_text()
 
     report = json.loads((DOCS / "internals/recovery.json").read_text())

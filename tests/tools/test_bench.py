@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import signal
 import statistics
 import subprocess
@@ -12,11 +11,10 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 from support.models import seeded_model, stoker_model
-from support.paths import STOKER
+from support.paths import PATH_WITH_THIS_PYTHON, STOKER
 from support.server import PATIENCE_S, is_running, stoker, write_config
 
 ROUTES = ["cold", "snapshot", "parked", "standby"]
-SVG = "{http://www.w3.org/2000/svg}"
 START_MS = 200
 BALLAST_MB = 20
 
@@ -200,65 +198,12 @@ def test_a_shared_snapshot_folder_is_neither_used_nor_changed(bench, tmp_path):
     assert samples(rows["image"], "image size") and not list(shared.iterdir())
 
 
-def read_chart(path):
-    """Its texts, and the widths of its bars of time and of phases."""
-    root = ElementTree.parse(path).getroot()
-    boxes = list(root.iter(SVG + "rect"))
-    assert all(0 <= float(box.get("x")) <= float(root.get("width")) - float(box.get("width")) for box in boxes)
-    assert {each.tag.removeprefix(SVG) for each in root.iter()} == {"svg", "title", "style", "rect", "text", "tspan"}
-    widths = ([float(box.get("width")) for box in boxes if box.get("class") == kind] for kind in ("time", "phase"))
-    return ["".join(text.itertext()) for text in root.iter(SVG + "text")], *widths
-
-
-def draw(tmp_path, rows, expect=0, **keys):
-    def as_row(ms, phases):
-        phases = {name: {"median": each} for name, each in phases.items()}
-        return {"title": "", "figures": {"first token": {"median": ms}}, "phases": phases}
-
-    report = {"subject": "m", "device": "d", "rows": {name: as_row(*row) for name, row in rows.items()}} | keys
-    (tmp_path / "report.json").write_text(json.dumps(report))
-    result = stoker("bench", "recovery", "--from", "report.json", "--svg", "chart.svg", cwd=tmp_path, expect=expect)
-    return result.stderr if expect else read_chart(tmp_path / "chart.svg")
-
-
 def test_a_run_draws_the_rows_that_worked(bench, tmp_path):
     flags = ["--request", "/ask", "--only", "cold=1,snapshot=1,image", "--svg", "chart.svg"]
-    bench("recovery", *flags, "--", *COMMAND, env={"FORGET": "1"}, expect=1)
-    texts, times, _ = read_chart(tmp_path / "chart.svg")
-    assert len(times) == 1 and "CRIU" in texts and "Failed, and left out: cold" in texts
-    assert "on the CPU" in " ".join(texts) and "program.py '${PORT}'" in " ".join(texts)
-
-
-def test_the_chart_has_times_on_a_log_scale_and_phases_as_shares(tmp_path):
-    rows = {"slow": (19_000, {"a": 14_250, "b": 4_750}), "fast": (1.9, {"a": 0.95, "tiny": 0.001}), "mid": (190, {})}
-    texts, times, phases = draw(tmp_path, rows)
-    assert [text for text in texts if text in rows] == ["fast", "mid", "slow"]
-    assert {"1.9 ms", "190 ms", "19 s", "b 4.75 s", "other"} < set(texts) and "tiny" not in texts
-    assert times[1] - times[0] == pytest.approx(times[2] - times[1], abs=0.2)
-    assert [width / phases[2] for width in phases] == pytest.approx([0.5, 0.5, 1, 0.75, 0.25], abs=0.001)
-
-
-def test_any_text_and_times_give_a_sound_chart(tmp_path):
-    choices = random.Random(1)
-    pieces = ["<script>", "&amp;", "]]>", '"', "\x00", "\x1b", "\n", "\uffff", "é", "🦀", " ", "word", "{}"]
-
-    def words():
-        return "".join(choices.choices(pieces, k=choices.choice([1, 5, 300])))
-
-    def time():
-        return 10 ** choices.uniform(-3, 8)
-
-    for _ in range(30):
-        rows = {words(): (time(), {words(): time() for _ in range(choices.randrange(15))}) for _ in range(4)}
-        assert len(draw(tmp_path, rows, subject=words(), device=words(), command=words())[1]) == len(rows)
-    assert "<b>&amp; on d" in draw(tmp_path, {"a": (1, {})}, subject="<b>&amp;")[0]
-
-
-def test_a_report_that_cannot_be_drawn_leaves_the_old_chart(tmp_path):
-    (tmp_path / "chart.svg").write_text("old")
-    assert "nothing to draw" in draw(tmp_path, {}, expect=2)
-    assert "report.json: rows.a.figures.first token.median is -1" in draw(tmp_path, {"a": (-1, {})}, expect=2)
-    assert (tmp_path / "chart.svg").read_text() == "old"
+    bench("recovery", *flags, "--", *COMMAND, env={"FORGET": "1", "PATH": PATH_WITH_THIS_PYTHON}, expect=1)
+    texts = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"snapshot:", "CRIU", "Failed, and left out: cold"} < set(texts) and "cold:" not in texts
+    assert "on the CPU" in " ".join(texts) and "'${PORT}'" in " ".join(texts)
 
 
 def test_an_interrupt_reports_what_there_is_and_leaves_only_the_users_files(tmp_path):

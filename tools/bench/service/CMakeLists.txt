@@ -6,3 +6,6 @@ stoker_program(stoker-bench
           serve_rows.cpp server.cpp session.cpp stream_rows.cpp subject.cpp
   LINK stoker_bench_client stoker_command_program stoker_model stoker_nvml dep::cli11)
 target_compile_options(stoker-bench PRIVATE -O0)
+
+configure_file(chart.py ${PROJECT_BINARY_DIR}/${STOKER_LIBEXEC}/chart.py COPYONLY)
+install(FILES chart.py DESTINATION ${STOKER_LIBEXEC})

@@ -110,7 +110,7 @@ void require_writable(const fs::path& file) {
 // The file is written in place, as it may be /dev/stdout, and only once there is a picture.
 void draw(const std::string& report, const std::string& source, const fs::path& file) {
   constexpr mode_t kByUmask = 0666;
-  const std::string picture = draw_routes(JsonNode::parse(report, source));
+  const std::string picture = draw_routes(report, source);
   write_all(open_file(file, O_WRONLY | O_CREAT | O_TRUNC, kByUmask).get(), picture, file.string());
 }
 
@@ -141,7 +141,10 @@ int run(std::vector<std::string> arguments) {
     fail_input("{}; see `stoker bench{} --help`", error.what(), benchmark);
   }
 
-  if (!options.svg_file.empty()) require_writable(options.svg_file);
+  if (!options.svg_file.empty()) {
+    require_writable(options.svg_file);
+    require_plotting();
+  }
   if (!options.saved_report.empty()) {
     draw(read_file(options.saved_report), options.saved_report, options.svg_file);
     return kDone;
