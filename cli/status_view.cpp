@@ -172,11 +172,12 @@ std::string memory_fields(const Json& worker) {
 
 // What a crash would meet now: the routes that would be tried, and why any other that the config asks for would not.
 std::string route_summary(const Json& worker) {
-  if (worker["state"] != "ready") return "";
   std::vector<std::string> available;
   std::string missing;
   for (const Json& route : worker["routes"]) {
-    if (route["available"]) {
+    if (route["route"] == "snapshot" && route["available"] && !worker.value("changed", Json()).is_null()) {
+      missing += field("", "no snapshot: it is of the version before that change");
+    } else if (route["available"]) {
       available.push_back(route_name(route["route"]));
     } else if (route.value("configured", true)) {
       missing += field("", formatted("no {}: {}", route_name(route["route"]), text_of(route["reason"])));
@@ -185,13 +186,25 @@ std::string route_summary(const Json& worker) {
   return field("routes", join(available, ", then ")) + missing;
 }
 
-std::string recovery_fields(const Json& last, Detail detail) {
+// Why the last start was cold, unless the route's own line gives that reason already.
+std::string why_cold_field(const Json& worker) {
+  const Json& last = worker["last_recovery"];
+  const Json skipped = last.value("skipped", Json());
+  if (last["route"] != "cold" || !skipped.contains("snapshot")) return "";
+  for (const Json& route : worker["routes"]) {
+    if (route["reason"] == skipped["snapshot"]) return "";
+  }
+  return field("", "not from a snapshot: " + text_of(skipped["snapshot"]));
+}
+
+std::string recovery_fields(const Json& worker, Detail detail) {
+  const Json& last = worker["last_recovery"];
+  if (last.is_null()) return "";
   static const std::map<std::string, std::string> verbs{{"death", "recovered"}, {"wake", "woke"}, {"migrate", "moved"}};
   const auto verb = verbs.find(text_of(last["cause"]));
   std::string text = field(verb == verbs.end() ? "started" : verb->second,
                            formatted("{}, by {}", text_of(last["time"]), render_recovery(last)));
-  if (const Json skipped = last.value("skipped", Json()); last["route"] == "cold" && skipped.contains("snapshot"))
-    text += field("", "not by snapshot: " + text_of(skipped["snapshot"]));
+  text += why_cold_field(worker);
   if (detail == Detail::kBrief) return text;
   text += field("phases, ms", render_phases(last));
   if (last.contains("repaired_bytes"))
@@ -210,15 +223,12 @@ std::string render_worker(const Json& worker, Detail detail) {
   for (const Json& instance : worker["instances"]) text += instance_field(instance);
   text += field("requests", formatted("{} running, {} waiting", text_of(worker["requests"]["running"]),
                                       text_of(worker["requests"]["waiting"])));
-  if (detail == Detail::kBrief) {
-    text += route_summary(worker);
-  } else {
-    text += memory_fields(worker);
-    if (!worker["snapshot"].is_null()) text += field("snapshot", text_of(worker["snapshot"]));
-    for (const Json& route : worker["routes"]) text += route_field(route);
-  }
-  if (const Json& last = worker["last_recovery"]; !last.is_null()) text += recovery_fields(last, detail);
-  return text;
+  if (detail == Detail::kBrief)
+    return worker["state"] == "ready" ? text + route_summary(worker) + recovery_fields(worker, detail) : text;
+  text += memory_fields(worker);
+  if (!worker["snapshot"].is_null()) text += field("snapshot", text_of(worker["snapshot"]));
+  for (const Json& route : worker["routes"]) text += route_field(route);
+  return text + recovery_fields(worker, detail);
 }
 
 std::string render_status(const Json& status, Detail detail) {

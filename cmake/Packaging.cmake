@@ -12,7 +12,7 @@ else()
 endif()
 
 install(FILES ${xgrammar_folder}/LICENSE ${xgrammar_folder}/NOTICE DESTINATION share/doc/stoker/xgrammar)
-install(DIRECTORY docs DESTINATION share/doc/stoker)
+install(DIRECTORY docs examples DESTINATION share/doc/stoker PATTERN __pycache__ EXCLUDE)
 install(FILES README.md DESTINATION share/doc/stoker OPTIONAL)
 
 execute_process(COMMAND getconf GNU_LIBC_VERSION OUTPUT_VARIABLE glibc_version)

@@ -60,7 +60,7 @@ Task<Json> Supervisor::reload(bool retry_failed) {
       failures.emplace_back(error.what());
     }
   }
-  if (!failures.empty()) fail("{}; the rest of the file is in force", join(failures, "; "));
+  if (!failures.empty()) fail("{}; the rest of the config has been applied", join(failures, "; "));
   log_info("reloaded {}", config.file.string());
   co_return report;
 }

@@ -11,6 +11,20 @@ from support.server import stoker
 markdown_it = pytest.importorskip("markdown_it")
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# The pages that test_guides.py follows from start to end. The blocks of the others are tried one by one.
+WALKS = [PAGES[0], *(page for page in PAGES if page.parent.name == "guides" and "systemd" not in page.name)]
+
+# Programs that take the place of engines which need a GPU.
+ENGINES = ROOT / "tests/docs/stand_ins"
+
+# The commands that no test here runs, and why. The `stoker` commands in these lines are still held against --help.
+NOT_RUN = {
+    r"^(tools/(quickstart|test|package)|ninja|\.deps/venv/bin/pytest) ": "it would rebuild or rerun what is under test",
+    r"^(pip install|apt install|cmake --install|tar) ": "tests/packaging installs in this way",
+    r"^(systemctl|docker|kubectl) |\| ssh ": "it needs a service manager, an engine, a cluster or another host",
+    r"stoker (tune|bench kernels)|stoker-bench-decode|^compute-sanitizer|--quantize fp8|--decode-sms": "it needs a GPU",
+    r"stoker bench .*vllm|-m sglang": "it needs that engine and a GPU",
+}
 
 
 @functools.cache
@@ -33,12 +47,15 @@ class Block:
     text: str
 
 
-BLOCKS = [
-    Block(f"{page.name}:{token.map[0] + 1}", token.info.strip() if token.type == "fence" else "sh", token.content)
-    for page in PAGES
-    for token in tokens_of(page)
-    if token.type in ("fence", "code_block")
-]
+def blocks_of(page):
+    return [
+        Block(f"{page.name}:{token.map[0] + 1}", token.info.strip() if token.type == "fence" else "sh", token.content)
+        for token in tokens_of(page)
+        if token.type in ("fence", "code_block")
+    ]
+
+
+BLOCKS = [block for page in PAGES for block in blocks_of(page) if page not in WALKS or block.language == "toml"]
 
 
 @functools.cache
@@ -81,3 +98,13 @@ def check_usage(line):
             elif before == "--only" and word.islower():
                 for row in word.split(","):
                     assert f"\n  {row.partition('=')[0]} " in help_of(*command), f"{command} has no row {row}"
+
+
+def commands_to_run(text):
+    """The lines of a block of `sh`, each held against --help, but for those in NOT_RUN."""
+    for line in text.replace("\\\n", "").splitlines():
+        line = re.sub(r"^(sudo )?(build/(bin/|(?=libexec/)))?", "", line.strip())
+        if line and not line.startswith("#"):
+            check_usage(line)
+            if not any(re.search(pattern, line + " ") for pattern in NOT_RUN):
+                yield line

@@ -1,4 +1,4 @@
-"""Every code block of the manual is tried: commands are run, and configs are checked.
+"""Every code block of the pages for look-up is tried: commands are run, and configs are checked.
 
 The commands of a block run in order, in a folder that looks like a built checkout, beside a supervisor that has the
 worker `chat`. To admit a new kind of example, add a line to one of the tables below.
@@ -17,22 +17,13 @@ from contextlib import closing
 import pytest
 import tomllib
 import yaml
-from docs.manual import BLOCKS, Block, check_usage
+from docs.manual import BLOCKS, ENGINES, Block, commands_to_run
 from support.models import seeded_model
 from support.paths import BUILD, PATH_WITH_THIS_PYTHON, ROOT, SMOLLM
 from support.server import PATIENCE_S, Server, stoker, wait_for, write_config
 
-# What may be run. A line that matches neither this nor NOT_RUN fails.
+# What may be run. A line that matches neither this nor manual.py's NOT_RUN fails.
 RUN = r"stoker |curl .*(localhost|127\.0\.0\.1):8000|kill -9 PID|tools/make-model |libexec/stoker/stoker-model "
-
-# What is not, and why. The `stoker` commands in these lines are still held against --help.
-NOT_RUN = {
-    r"^(tools/(quickstart|test|package)|ninja|\.deps/venv/bin/pytest) ": "it would rebuild or rerun what is under test",
-    r"^(pip install|apt install|cmake --install|tar) ": "tests/packaging installs in this way",
-    r"^(systemctl|docker|kubectl) |\| ssh ": "it needs a service manager, an engine, a cluster or another host",
-    r"stoker (tune|bench kernels)|stoker-bench-decode|^compute-sanitizer|--quantize fp8|--decode-sms": "it needs a GPU",
-    r"-- vllm serve ": "it needs vLLM and a GPU",
-}
 
 MODEL_FOLDER = r"~/models/[\w.-]+"
 
@@ -62,7 +53,7 @@ STAND_INS = {
 DIAGRAMS = ("clients ", "snapshots/")
 
 # What `stoker check` may find amiss with a sound config on this host.
-PROBLEMS_OF_THE_HOST = r"no program \"vllm\"|cuda:\d|GPU|no user"
+PROBLEMS_OF_THE_HOST = r"cuda:\d|GPU|no user"
 
 SERVER_PY = """
 import http.server, sys
@@ -90,7 +81,7 @@ class Desk:
         chat = {"model": seeded_model(), "device": "cpu:0", "kv_cache": "16MiB", "max_context": 256, "threads": 1}
         config = write_config(folder / "stoker.toml", {"chat": chat}, cpu_devices=["1GiB", "1GiB"])
         self.env = {"HOME": str(folder), "STOKER_STATE_DIR": str(folder / "state"), "HF_HUB_OFFLINE": "1"}
-        self.env |= {"PATH": f"{BUILD}/bin:{PATH_WITH_THIS_PYTHON}", "no_proxy": "*"}
+        self.env |= {"PATH": f"{BUILD}/bin:{ENGINES}:{PATH_WITH_THIS_PYTHON}", "no_proxy": "*"}
         self.env |= {"CUDA_VISIBLE_DEVICES": ""}
         self.server = Server(folder / "state", "run", "-c", config, env=self.env)
 
@@ -142,13 +133,9 @@ def try_commands(desk, text):
     if text.startswith(DIAGRAMS):
         return
     desk.reset()
-    for line in text.replace("\\\n", "").splitlines():
-        line = re.sub(r"^(sudo )?(build/(bin/|(?=libexec/)))?", "", line.strip())
-        if line and not line.startswith("#"):
-            check_usage(line)
-            if not any(re.search(pattern, line + " ") for pattern in NOT_RUN):
-                assert re.match(RUN, line), f"add this to RUN or NOT_RUN: {line}"
-                desk.type(line)
+    for line in commands_to_run(text):
+        assert re.match(RUN, line), f"add this to RUN or NOT_RUN: {line}"
+        desk.type(line)
 
 
 def try_toml(desk, text):
