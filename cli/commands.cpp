@@ -205,16 +205,18 @@ void reload(const Target& target, bool exec) {
 
 Identity host_identity(const SnapshotInfo& info) {
   if (!info.identity.contains("GPU")) return {};
-  static const std::vector<Gpu> gpus = [] {
+  static const GpuInventory host = [] {
     EventLoop loop;
     Driver driver;
-    return loop.run(driver.gpus());
+    loop.run(driver.gpus());
+    return driver.inventory();
   }();
+  const std::vector<Gpu>& gpus = host.gpus;
   if (gpus.empty()) return {{"GPU", "absent"}};
   const auto same_type = std::ranges::find(gpus, info.identity.at("GPU"), &Gpu::name);
   const Place place{same_type != gpus.end() ? *same_type : gpus.front()};
   try {
-    return identity_for(info, place, gpus);
+    return identity_for(info, place, host);
   } catch (const Error& error) {
     return {{"GPU", formatted("{}, but {}", place.gpu->name, error.what())}};
   }

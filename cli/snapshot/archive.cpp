@@ -63,22 +63,15 @@ std::string read_text(TarReader& archive, const TarEntry& entry, std::string_vie
   return text;
 }
 
-// Blocks of zeros become holes, as they were in a KV region or a ring buffer. Returns the checksum.
+// Returns the checksum.
 std::string unpack_file(TarReader& archive, const TarEntry& entry, const fs::path& path,
                         const std::function<void(uint64_t bytes)>& count) {
-  const UniqueFd file = open_file(path, O_WRONLY | O_CREAT | O_EXCL);
-  RunningChecksum checksum;
+  SparseFile file(path);
   archive.read(entry, [&](std::string_view block) {
-    checksum.add(block);
-    if (is_zero(block)) {
-      ::lseek(file.get(), static_cast<off_t>(block.size()), SEEK_CUR);
-    } else {
-      write_all(file.get(), block, path.native());
-    }
+    file.add(block);
     count(block.size());
   });
-  if (::ftruncate(file.get(), static_cast<off_t>(entry.bytes)) != 0) fail_errno("cannot write {}", path.string());
-  return checksum.finish();
+  return file.finish();
 }
 
 // What an archive says of itself in its first entries.

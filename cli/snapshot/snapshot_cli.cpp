@@ -77,7 +77,16 @@ Assessed with_criu(Assessed assessed) {
 
 void warn(const std::string& text) { static_cast<void>(std::fputs(formatted("stoker: {}\n", text).c_str(), stderr)); }
 
-std::vector<RegionHandle> regions_to_export(const Options& options, const Snapshot& snapshot) {
+std::vector<RegionHandle> regions_as_saved(const Snapshot& snapshot) {
+  if (has_saved_regions(snapshot)) {
+    ProgressLine progress("verifying regions");
+    return open_saved_regions(snapshot, std::ref(progress));
+  }
+  if (has_region(snapshot.manifest, kBaselineRegion)) fail("its baseline has not been written yet");
+  return {};
+}
+
+std::vector<RegionHandle> regions_as_they_are_now(const Options& options, const Snapshot& snapshot) {
   if (!snapshot.damage.empty()) return {};  // the export says so
   if (reloads_its_regions(snapshot)) {
     warn("--regions adds nothing: the built-in engine loads its weights from the model's files");
@@ -87,13 +96,15 @@ std::vector<RegionHandle> regions_to_export(const Options& options, const Snapsh
     warn(formatted("--regions adds nothing: snapshot {} has no regions", snapshot.id));
     return {};
   }
-  if (has_saved_regions(snapshot)) {
-    ProgressLine progress("verifying regions");
-    return open_saved_regions(snapshot, std::ref(progress));
+  if (has_region(snapshot.manifest, kBaselineRegion)) return regions_as_saved(snapshot);
+  try {
+    if (!options.live_regions) fail("only a running supervisor has its regions");
+    return options.live_regions(snapshot);
+  } catch (const Error& error) {
+    if (!has_saved_regions(snapshot)) throw;
+    warn(formatted("exporting the regions that were saved with the snapshot: {}", error.what()));
   }
-  if (has_region(snapshot.manifest, kBaselineRegion)) fail("its baseline has not been written yet");
-  if (!options.live_regions) fail("only a running supervisor has its regions");
-  return options.live_regions(snapshot);
+  return regions_as_saved(snapshot);
 }
 
 int report_removed(const Options& options, const std::vector<Snapshot>& removed, bool dry_run = false) {
@@ -194,9 +205,8 @@ int export_to(const Options& options, const std::string& id, const std::string& 
   const auto write = [&](int fd) {
     if (::isatty(fd) != 0) fail_input("will not write an archive to a terminal");
     try {
-      const std::vector<RegionHandle> regions = with_regions || has_region(snapshot.manifest, kBaselineRegion)
-                                                    ? regions_to_export(options, snapshot)
-                                                    : std::vector<RegionHandle>();
+      const std::vector<RegionHandle> regions =
+          with_regions ? regions_as_they_are_now(options, snapshot) : regions_as_saved(snapshot);
       ProgressLine progress("exporting");
       export_snapshot(snapshot, regions, fd, std::ref(progress));
     } catch (const Error& error) {

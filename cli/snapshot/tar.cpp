@@ -11,7 +11,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "supervisor/snapshot/checksum.h"
+#include "supervisor/snapshot/saved_regions.h"
 
 namespace stoker {
 namespace {
@@ -61,10 +61,6 @@ uint64_t number_in(std::string_view header, const Field& field) {
 }
 
 }  // namespace
-
-bool is_zero(std::string_view bytes) {
-  return bytes.empty() || (bytes.front() == '\0' && bytes.substr(1) == bytes.substr(0, bytes.size() - 1));
-}
 
 TarWriter::TarWriter(int fd) : fd_(fd), context_(ZSTD_createCCtx(), ZSTD_freeCCtx), output_(kMiB, '\0') {
   if (!context_) throw std::bad_alloc();

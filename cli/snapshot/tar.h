@@ -14,8 +14,6 @@ struct ZSTD_DCtx_s;
 
 namespace stoker {
 
-bool is_zero(std::string_view bytes);
-
 class TarWriter {
  public:
   explicit TarWriter(int fd);

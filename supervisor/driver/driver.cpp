@@ -18,12 +18,6 @@ constexpr Duration kQueryTimeout = 10s;
 constexpr size_t kMaxIdleHelpers = 2;           // the one that a call takes, and the spare
 constexpr size_t kTries = kMaxIdleHelpers + 2;  // all the idle ones may have died
 
-// The driver's own answer, unlike a helper that died or hung.
-class DriverRefused : public Error {
- public:
-  using Error::Error;
-};
-
 }  // namespace
 
 struct Driver::State {
@@ -67,7 +61,10 @@ struct Driver::State {
   Task<typename Call::Answer> call(const Call& call, Duration timeout) {
     const Request request = call;
     Reply reply = co_await exchange(request, timeout);
-    if (const auto* refusal = std::get_if<driver_call::Refusal>(&reply)) throw DriverRefused(refusal->reason);
+    if (const auto* refusal = std::get_if<driver_call::Refusal>(&reply)) {
+      if (refusal->undone) throw DriverRefused(refusal->reason);
+      throw Error(refusal->reason);
+    }
     co_return std::get<typename Call::Answer>(std::move(reply));
   }
 
@@ -88,7 +85,7 @@ struct Driver::State {
 
   std::deque<std::unique_ptr<Helper>> idle;
   bool surveyed = false;
-  driver_call::Inventory inventory;
+  GpuInventory inventory;
   std::string why_no_gpus;
 };
 
@@ -100,9 +97,9 @@ Task<std::vector<Gpu>> Driver::gpus() {
   co_return state_->inventory.gpus;
 }
 
-void Driver::inherit(std::vector<Gpu> gpus, std::string why_no_checkpoint) {
-  if (gpus.empty()) return;
-  state_->inventory = {std::move(gpus), std::move(why_no_checkpoint)};
+void Driver::inherit(GpuInventory inventory) {
+  if (inventory.gpus.empty()) return;
+  state_->inventory = std::move(inventory);
   state_->surveyed = true;
   state_->fill_pool();
 }
@@ -113,9 +110,8 @@ Task<std::vector<Gpu>> Driver::gpus_now() {
   co_return state_->inventory.gpus;
 }
 
-const std::vector<Gpu>& Driver::known_gpus() const { return state_->inventory.gpus; }
+const GpuInventory& Driver::inventory() const { return state_->inventory; }
 const std::string& Driver::why_no_gpus() const { return state_->why_no_gpus; }
-const std::string& Driver::why_no_checkpoint() const { return state_->inventory.why_no_checkpoint; }
 
 Task<uint64_t> Driver::free_bytes(std::string gpu_uuid) {
   const driver_call::FreeBytes call{std::move(gpu_uuid)};

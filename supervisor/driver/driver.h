@@ -8,10 +8,17 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "supervisor/async/task.h"
 #include "supervisor/driver/gpu.h"
 
 namespace stoker {
+
+// The driver's own answer, unlike a helper that died or hung. After a checkpoint, the processes run as before.
+class DriverRefused : public Error {
+ public:
+  using Error::Error;
+};
 
 // The supervisor's way to the NVIDIA driver. Each call runs in a helper process of its own, which is killed at the
 // deadline or when the task is cancelled, so a call that hangs delays no other. Pids are as the supervisor sees them.
@@ -25,14 +32,15 @@ class Driver {
   // reason.
   Task<std::vector<Gpu>> gpus();
   // The latest answer; none before the first.
-  const std::vector<Gpu>& known_gpus() const;
+  const GpuInventory& inventory() const;
+  const std::vector<Gpu>& known_gpus() const { return inventory().gpus; }
   // Takes an answer that this process got before an exec.
-  void inherit(std::vector<Gpu> gpus, std::string why_no_checkpoint);
+  void inherit(GpuInventory inventory);
   // Asks again, for a GPU may have gone. Throws an Error if none is left.
   Task<std::vector<Gpu>> gpus_now();
   // After gpus(): one line each, or empty if there are GPUs and if the driver can checkpoint.
   const std::string& why_no_gpus() const;
-  const std::string& why_no_checkpoint() const;
+  const std::string& why_no_checkpoint() const { return inventory().why_no_checkpoint; }
 
   // What no process holds at this moment. Creates no context.
   Task<uint64_t> free_bytes(std::string gpu_uuid);

@@ -58,7 +58,7 @@ int find_gpu(const std::string& uuid) {
     cu::Uuid found{};
     cu::device_at(&device, index);
     cu::device_uuid(&found, device);
-    if (cu::format_uuid(found) == uuid) return index;
+    if (uuid.ends_with(cu::format_uuid(found).substr(3))) return index;  // after "GPU" or "MIG"
   }
   fail("the driver no longer has {}", uuid);
 }

@@ -13,16 +13,41 @@
 namespace stoker::driver_call {
 namespace {
 
+constexpr int kFirstCudaThatRemaps = 13'000;  // that of driver 580
+
+// A checkpoint was refused, and its processes could not be made to run again.
+class NotUndone : public Error {
+ public:
+  using Error::Error;
+};
+
+int cuda_version() {
+  int version = 0;
+  cu::driver_version(&version);
+  return version;
+}
+
 // Some containers are given libcuda and not NVML. Their GPUs are still of use.
 std::string driver_version() {
   try {
     return nvml::driver_version();
   } catch (const Error&) {
-    int version = 0;
-    cu::driver_version(&version);
-    return formatted("for CUDA {}.{}", version / 1000, version % 1000 / 10);
+    return formatted("for CUDA {}.{}", cuda_version() / 1000, cuda_version() % 1000 / 10);
   }
 }
+
+std::vector<std::string> hidden_gpus(const std::vector<Gpu>& visible) {
+  try {
+    std::vector<std::string> uuids = nvml::gpu_uuids();
+    for (const Gpu& gpu : visible) std::erase(uuids, gpu.uuid);
+    return uuids;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// Such as "NVIDIA H100 80GB HBM3 MIG 1g.10gb". Where CUDA shows one such instance, it shows no whole GPU.
+bool is_mig(const Gpu& gpu) { return gpu.name.find(" MIG ") != std::string::npos; }
 
 Gpu describe_gpu(int index) {
   cu::Device device = 0;
@@ -33,7 +58,9 @@ Gpu describe_gpu(int index) {
   cu::device_uuid(&uuid, device);
   cu::device_name(name.data(), name.size(), device);
   cu::device_bytes(&total_bytes, device);
-  return {index, cu::format_uuid(uuid), name.data(), total_bytes, driver_version()};
+  Gpu gpu{index, cu::format_uuid(uuid), name.data(), total_bytes, driver_version()};
+  if (is_mig(gpu)) gpu.uuid.replace(0, 3, "MIG");  // as NVML and CUDA_VISIBLE_DEVICES want it
+  return gpu;
 }
 
 std::string why_no_checkpoint() {
@@ -62,12 +89,18 @@ void resume(std::span<const int32_t> checkpointed, std::span<const int32_t> lock
   for (const int pid : locked) apply(cu::unlock_process, "unlock", pid);
 }
 
-Inventory answer(const Survey& /*call*/) {
+GpuInventory answer(const Survey& /*call*/) {
   int count = 0;
   cu::device_count(&count);
   if (count == 0) fail("the NVIDIA driver sees no GPU");
-  Inventory inventory{.why_no_checkpoint = why_no_checkpoint()};
+  GpuInventory inventory{.why_no_checkpoint = why_no_checkpoint()};
   for (int index = 0; index < count; ++index) inventory.gpus.push_back(describe_gpu(index));
+  inventory.hidden = hidden_gpus(inventory.gpus);
+  if (is_mig(inventory.gpus.front())) inventory.why_no_checkpoint = "the driver cannot checkpoint on a MIG instance";
+  if (inventory.why_no_checkpoint.empty() && cuda_version() < kFirstCudaThatRemaps) {
+    inventory.why_no_remap = formatted(
+        "a move to another GPU needs NVIDIA's driver 580 or later, and this host has the driver {}", driver_version());
+  }
   return inventory;
 }
 
@@ -97,7 +130,7 @@ Done answer(const Checkpoint& call) {
     try {
       resume(pids.first(checkpointed), pids.first(locked));
     } catch (const Error& undoing) {
-      fail("{}; then {}", cause.what(), undoing.what());
+      throw NotUndone(formatted("{}; then {}", cause.what(), undoing.what()));
     }
     throw;
   }
@@ -115,7 +148,7 @@ Reply reply_to(const Request& request) {
     cu::init(0);
     return std::visit([](const auto& call) -> Reply { return answer(call); }, request);
   } catch (const Error& error) {
-    return Refusal{error.what()};
+    return Refusal{error.what(), dynamic_cast<const NotUndone*>(&error) == nullptr};
   }
 }
 

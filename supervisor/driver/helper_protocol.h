@@ -15,12 +15,6 @@ namespace stoker::driver_call {
 
 struct Done {};
 
-struct Inventory {
-  std::vector<Gpu> gpus;
-  std::string why_no_checkpoint;
-  static auto fields(auto& m) { return std::tie(m.gpus, m.why_no_checkpoint); }
-};
-
 struct Bytes {
   uint64_t bytes = 0;
   static auto fields(auto& m) { return std::tie(m.bytes); }
@@ -32,7 +26,7 @@ struct Pids {
 };
 
 struct Survey {
-  using Answer = Inventory;
+  using Answer = GpuInventory;
 };
 
 struct FreeBytes {
@@ -72,10 +66,11 @@ struct Begun {};
 
 struct Refusal {
   std::string reason;
-  static auto fields(auto& m) { return std::tie(m.reason); }
+  bool undone = true;  // false if a checkpoint that was refused has left processes locked
+  static auto fields(auto& m) { return std::tie(m.reason, m.undone); }
 };
 
 using Request = std::variant<Survey, FreeBytes, FindCuda, Checkpoint, Restore, ProcessBytes>;
-using Reply = std::variant<Begun, Refusal, Done, Inventory, Bytes, Pids>;
+using Reply = std::variant<Begun, Refusal, Done, GpuInventory, Bytes, Pids>;
 
 }  // namespace stoker::driver_call

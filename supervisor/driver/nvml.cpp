@@ -61,6 +61,21 @@ std::string driver_version() {
   return text.data();
 }
 
+std::vector<std::string> gpu_uuids() {
+  initialise();
+  unsigned count = 0;
+  check(attempt("nvmlDeviceGetCount_v2", &count), "count the GPUs");
+  std::vector<std::string> uuids;
+  for (unsigned index = 0; index < count; ++index) {
+    Device device = nullptr;
+    std::array<char, 96> text{};
+    if (attempt("nvmlDeviceGetHandleByIndex_v2", index, &device) != kSuccess) continue;  // a cgroup forbids it
+    check(attempt("nvmlDeviceGetUUID", device, text.data(), unsigned{text.size()}), "read a GPU's UUID");
+    uuids.emplace_back(text.data());
+  }
+  return uuids;
+}
+
 uint64_t free_bytes(const std::string& gpu_uuid) {
   Memory memory{};
   check(attempt("nvmlDeviceGetMemoryInfo", find_device(gpu_uuid), &memory), "read the free memory of " + gpu_uuid);

@@ -13,6 +13,8 @@ namespace stoker::nvml {
 void initialise();
 
 std::string driver_version();
+// Of every GPU that the kernel lets this process open, whatever CUDA_VISIBLE_DEVICES says.
+std::vector<std::string> gpu_uuids();
 uint64_t free_bytes(const std::string& gpu_uuid);
 // What those processes hold. 0 if the driver knows none of them, as it may not inside a container.
 uint64_t process_bytes(const std::string& gpu_uuid, const std::vector<int32_t>& pids);

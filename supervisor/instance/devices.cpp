@@ -71,13 +71,13 @@ Identity identity_of(const Place& place) {
   return {{"device", place.name()}, {"GPU", place.gpu->name}, {"driver", place.gpu->driver_version}};
 }
 
-Identity identity_for(const SnapshotInfo& snapshot, const Place& place, const std::vector<Gpu>& gpus) {
+Identity identity_for(const SnapshotInfo& snapshot, const Place& place, const GpuInventory& host) {
   Identity identity = identity_of(place);
   const auto device = snapshot.identity.find("device");
   if (device == snapshot.identity.end() || snapshot.gpu_uuid.empty() == place.gpu.has_value()) return identity;
   if (place.gpu) {
     if (snapshot.visible_gpus.empty()) return identity;  // no remap can be made for it
-    plan_remap({snapshot.gpu_uuid, snapshot.visible_gpus}, gpus, *place.gpu);
+    plan_remap({snapshot.gpu_uuid, snapshot.visible_gpus, snapshot.hidden_gpus}, host, *place.gpu);
   }
   identity["device"] = device->second;
   return identity;

@@ -27,6 +27,6 @@ Identity identity_of(const Place& place);
 
 // What this host has for a snapshot that would run at `place`. A snapshot can run on any device of its own kind, so it
 // keeps its own "device". Throws an Error if the driver could not move its processes there.
-Identity identity_for(const SnapshotInfo& snapshot, const Place& place, const std::vector<Gpu>& gpus);
+Identity identity_for(const SnapshotInfo& snapshot, const Place& place, const GpuInventory& host);
 
 }  // namespace stoker

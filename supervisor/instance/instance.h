@@ -79,6 +79,9 @@ class Instance {
   std::function<void()> on_change;  // called from anywhere, so it must destroy nothing
 
  protected:
+  // The one way back from kEnding: a dump that was to end its processes has left them as they were.
+  void return_to_suspended() { state_ = State::kSuspended; }
+
   pid_t pid_ = 0;
   Death death_;
   Condition changed_;

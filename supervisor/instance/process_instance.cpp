@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "supervisor/instance/process_state.h"
+#include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/restore.h"
 
 namespace stoker {
@@ -46,7 +47,8 @@ Task<> ProcessInstance::start(Phases& phases) {
 
 Task<> ProcessInstance::spawn_and_warm(Phases& phases) {
   co_await before_start();
-  if (placement_->place().gpu) gpus_ = {placement_->place().gpu_uuid(), visible_gpus()};
+  if (placement_->place().gpu)
+    gpus_ = view_on(context_.host.driver.inventory(), placement_->place().gpu_uuid(), visible_gpus());
   Launch launch = with_worker_channel(prepare_launch());
   launch.user = context_.config.user;
   Task<std::unique_ptr<Sandbox>> starting = Sandbox::start(std::move(launch));
@@ -63,7 +65,7 @@ Task<> ProcessInstance::restore(Snapshot snapshot, Phases& phases) {
 Task<> ProcessInstance::spawn_restored(const Snapshot& snapshot, Phases& phases) {
   std::unique_ptr<Sandbox> sandbox = co_await restore_snapshot(context_.host.snapshots, snapshot, phases, port());
   gpu_pids_ = gpu_pids(snapshot, *sandbox);
-  gpus_ = {snapshot.manifest.info.gpu_uuid, snapshot.manifest.info.visible_gpus};
+  gpus_ = {snapshot.manifest.info.gpu_uuid, snapshot.manifest.info.visible_gpus, snapshot.manifest.info.hidden_gpus};
   for (const RegionSize& region : snapshot.manifest.info.regions) region_names_.insert(region.name);
   region_names_.erase(kBaselineRegion);
   if (snapshot.manifest.info.uses_library) library_ = Library::kDetached;
@@ -102,9 +104,11 @@ Task<> ProcessInstance::suspend(Phases& phases) {
   if (library_ != Library::kUnused) co_await guard(detach(), limit, "detach its regions");
   phases.end("detach");
   set_state(State::kSuspended);
+  gpu_pids_.clear();
+  if (role == Role::kParked) scratch_.clear();
   if (context_.uses_slabs()) co_await guard(detach_slabs(), context_.config.start_timeout, "detach its slabs");
   if (baseline) phases.end("baseline");
-  before_checkpoint();
+  co_await guard(before_checkpoint(), kNoLimit, "");
   co_await guard(checkpoint_gpu_processes(), kNoLimit, "");
   if (!gpu_pids_.empty()) phases.end("driver_checkpoint");
 }
@@ -112,13 +116,16 @@ Task<> ProcessInstance::suspend(Phases& phases) {
 // A checkpoint can take many seconds, in which a helper that was still starting may begin to use CUDA.
 Task<> ProcessInstance::checkpoint_gpu_processes() {
   constexpr int kMostRounds = 3;
-  gpu_pids_.clear();
   for (int round = 0; round < kMostRounds; ++round) {
     std::vector<pid_t> found = co_await find_gpu_processes();
     std::erase_if(found, [this](pid_t pid) { return std::ranges::count(gpu_pids_, pid) > 0; });
     if (found.empty()) break;
+    try {
+      co_await context_.host.driver.checkpoint(found, context_.config.driver_timeout);
+    } catch (const DriverRefused& refusal) {
+      throw Declined(refusal.what());
+    }
     gpu_pids_.insert(gpu_pids_.end(), found.begin(), found.end());
-    co_await context_.host.driver.checkpoint(found, context_.config.driver_timeout);
   }
 }
 
@@ -133,7 +140,7 @@ Task<> ProcessInstance::restore_context(Phases& phases) {
   placement_ = context_.placement;
   std::vector<GpuPair> remap;
   if (!gpu_pids_.empty() && !gpus_.seen.empty()) {
-    remap = plan_remap(gpus_, context_.host.driver.known_gpus(), placement_->place().gpu.value());
+    remap = plan_remap(gpus_, context_.host.driver.inventory(), placement_->place().gpu.value());
   }
   co_await guard(before_resume(), limit, "find room");
   Job connecting = baseline ? Job(slabs_.connect(pids())) : Job();
@@ -148,30 +155,14 @@ Task<> ProcessInstance::restore_context(Phases& phases) {
 Task<> ProcessInstance::take_up_work(Phases& phases) {
   const Duration limit = context_.config.start_timeout;
   if (baseline) co_await attach_slabs(phases);
-  if (library_ != Library::kUnused) co_await guard(attach(phases), limit, "get its regions");
-  const auto attached = [this] { return library_ != Library::kDetached; };
-  bool unused = false;
-  co_await guard(store_result(changed_.until(attached), unused), context_.config.driver_timeout, "attach its regions");
+  const bool runs_canary_beside_replicas = needs_scratch() && context_.config.command->canary;
+  if (library_ != Library::kUnused) co_await attach(phases, runs_canary_beside_replicas);
   set_state(State::kStarting);
   const Instant began = Clock::now();
   const Duration patience = std::max(kLeastReadiness, kReadinessFactor * context_.usual_readiness);
   co_await guard(after_resume(), std::min(limit, patience), "get ready after its restore");
   context_.usual_readiness = Clock::now() - began;
   phases.end("attach");
-}
-
-Task<> ProcessInstance::detach() {
-  link_->send(encode<ToWorker>(Detach{}));
-  while (library_ != Library::kDetached) co_await changed_.wait();
-}
-
-Task<> ProcessInstance::attach(Phases& phases) {
-  Attach message;
-  for (const std::string& name : region_names_) {
-    message.regions.push_back(co_await store_for(name).acquire(name, nullptr));
-  }
-  phases.end("regions");
-  link_->send(encode<ToWorker>(std::move(message)));
 }
 
 Task<Snapshot> ProcessInstance::dump(DumpRequest request) {
@@ -183,9 +174,16 @@ Task<Snapshot> ProcessInstance::dump(DumpRequest request) {
   request.info.uses_library = library_ != Library::kUnused;
   request.info.port = port();
   request.info.visible_gpus = gpus_.seen;
+  request.info.hidden_gpus = gpus_.hidden;
   request.gpu_pids = gpu_pids_;
   set_state(State::kEnding);
-  co_return co_await dump_snapshot(*sandbox_, context_.host.snapshots, std::move(request));
+  try {
+    co_return co_await dump_snapshot(*sandbox_, context_.host.snapshots, std::move(request));
+  } catch (const Error& error) {
+    if (state() != State::kEnding || !is_alive(pid_) || is_dying(pid_)) throw;
+    return_to_suspended();
+    throw Declined(error.what(), error.kind());
+  }
 }
 
 Task<std::string> ProcessInstance::run_canary() {
@@ -202,7 +200,14 @@ Task<> ProcessInstance::rest() {
   const std::string why = co_await why_no_checkpoint();
   if (!why.empty()) fail("{}", why);
   Phases unused;
-  co_await suspend(unused);
+  std::string refusal;
+  try {
+    co_return co_await suspend(unused);
+  } catch (const Declined& declined) {
+    refusal = declined.what();
+  }
+  co_await resume(unused);  // so that it can be ended in good order
+  throw Error(refusal);
 }
 
 Task<> ProcessInstance::end_gracefully() {
@@ -218,6 +223,7 @@ std::vector<std::string> ProcessInstance::visible_gpus() const {
 
 Task<> ProcessInstance::before_start() { co_return; }
 Task<> ProcessInstance::before_suspend() { co_return; }
+Task<> ProcessInstance::before_checkpoint() { co_return; }
 Task<> ProcessInstance::before_resume() { co_return; }
 Task<> ProcessInstance::after_resume() { co_return; }
 
@@ -286,6 +292,7 @@ Task<> ProcessInstance::await_end() {
   set_state(State::kExited);
   co_await sandbox_->gone();
   on_gone();
+  scratch_.clear();
   std::vector<Slab> slabs = repaired_.empty() ? slabs_.take() : std::exchange(repaired_, {});
   if (placement_->regions.generation() == slab_generation_) placement_->free_slabs.put(std::move(slabs));
   set_state(State::kGone);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -20,9 +21,15 @@
 
 namespace stoker {
 
+// A checkpoint or a dump was refused, and has done the instance no harm: resume() makes it run again.
+class Declined : public Error {
+ public:
+  using Error::Error;
+};
+
 // One process tree of a worker, from its start to its reaping: the steps that every kind of worker takes, with hooks
 // for what differs. Each step throws an Error that says why if the instance dies or a deadline passes, and the instance
-// is of no use after that.
+// is of no use after that, unless the Error is a Declined.
 class ProcessInstance : public Instance {
  public:
   ProcessInstance(WorkerContext& context, Role role, std::shared_ptr<Placement> placement);
@@ -38,6 +45,8 @@ class ProcessInstance : public Instance {
   // The two halves of resume(). A standby with a baseline waits between them, as it shares the replica's slabs.
   Task<> restore_context(Phases& phases);
   Task<> take_up_work(Phases& phases);
+  // A standby that has passed the canary gives up its scratch regions for those of the replicas.
+  Task<> leave_scratch(Phases& phases);
   // Begins to make the slabs hold the baseline, beside the other steps. take_up_work() does it at the latest.
   void begin_repair();
   // Writes a suspended instance to the store, which ends it. The regions and processes are filled in here.
@@ -70,11 +79,16 @@ class ProcessInstance : public Instance {
   const Placement& placement() const { return *placement_; }
   bool has_regions() const { return !region_names_.empty(); }
   bool uses_region(const std::string& name) const { return region_names_.contains(name); }
+  const std::set<std::string>& region_names() const { return region_names_; }
+  // The regions that it has filled itself, scratch ones too. Only the first call gives them.
+  std::map<std::string, RegionHandle> take_own_regions();
+  uint64_t slab_bytes() const { return baseline ? baseline->slab_bytes() : total_bytes(slabs_.held()); }
 
   std::string expected_canary;
   std::shared_ptr<const std::vector<FileStamp>> inputs;  // those that the worker itself might change; null if unknown
   std::shared_ptr<Baseline> baseline;                    // while its slabs are detached
   uint64_t repaired_bytes = 0;                           // by the last take_up_work()
+  uint64_t checkpoint_bytes = 0;                         // of GPU memory in its last checkpoint; 0 if unknown
 
  protected:
   static Launch with_worker_channel(Launch launch);
@@ -89,7 +103,8 @@ class ProcessInstance : public Instance {
   virtual void on_spawned(Sandbox& sandbox, bool restored) = 0;
   virtual Task<> until_warm() = 0;
   virtual Task<> before_suspend();
-  virtual void before_checkpoint() {}
+  // Its regions and slabs are detached. It may throw a Declined.
+  virtual Task<> before_checkpoint();
   virtual Task<> before_resume();
   virtual Task<> after_resume();
   virtual Task<std::vector<pid_t>> find_gpu_processes() = 0;
@@ -112,6 +127,7 @@ class ProcessInstance : public Instance {
   Task<> guard(Task<> step, Duration limit, std::string what);
 
   WorkerContext& context() const { return context_; }
+  bool is_checkpointed() const { return !gpu_pids_.empty(); }
 
   // How far the program has come with the worker library.
   enum class Library : uint8_t { kUnused, kWarmingUp, kAttached, kDetached };
@@ -123,8 +139,6 @@ class ProcessInstance : public Instance {
   Task<> spawn_and_warm(Phases& phases);
   Task<> spawn_restored(const Snapshot& snapshot, Phases& phases);
   Task<> checkpoint_gpu_processes();
-  Task<> detach();
-  Task<> attach(Phases& phases);
   Task<> await_end();
   Task<> watch_for_stop();
   Task<> throw_death();
@@ -140,8 +154,14 @@ class ProcessInstance : public Instance {
 
   // library_link.cpp: the supervisor's side of the worker library
   void receive(FromWorker message);
-  void require_budget(const RegionHandle& region) const;
+  void take_commit(RegionHandle region);
   Task<> grant(RegionRequest request);
+  Task<> detach();
+  Task<> attach(Phases& phases, bool to_scratch);
+  Task<> send_regions(Phases& phases, bool to_scratch);
+  Task<> until_attached();
+  Task<RegionHandle> copy_to_scratch(RegionHandle region);
+  bool needs_scratch() const { return context_.config.command && role != Role::kActive; }
   void hold_lifeline(UniqueFd lifeline);
   Task<> watch_lifeline(UniqueFd lifeline);
 
@@ -151,6 +171,9 @@ class ProcessInstance : public Instance {
   Instant created_ = Clock::now();
   std::vector<pid_t> gpu_pids_;
   std::set<std::string> region_names_;
+  std::set<std::string> filled_regions_;
+  // A spare or a donor warms up, and runs the canary, in these and not in the writable regions of the replicas.
+  std::map<std::string, RegionHandle> scratch_;
   std::string holdup_;
   Library library_ = Library::kUnused;
   std::optional<Fault> fault_;

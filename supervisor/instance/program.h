@@ -62,6 +62,9 @@ class Program {
   virtual std::string why_no_move(const Place& target) const = 0;
   // Null if it has to stand still while it moves.
   virtual std::unique_ptr<LiveMove> begin_live_move(const std::shared_ptr<Placement>& /*target*/) { return nullptr; }
+  // Whether all that the region holds can be computed again. Then shrink_cache() keeps its most recently used bytes.
+  virtual bool is_cache(const std::string& /*region*/) const { return false; }
+  virtual void shrink_cache(uint64_t /*bytes*/) {}
   // Forgets what the writable regions hold, as far as it can be computed again.
   virtual void empty_cache(bool /*corrupt*/) {}
   // Every instance has been killed, and the regions are about to go.

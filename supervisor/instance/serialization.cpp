@@ -31,11 +31,14 @@ void inherit(RegionStore& store, const Json& saved, const TakeFd& take) {
 Json serialize(const Host& host, const KeepFd& keep) {
   return {{"gpus", host.driver.known_gpus()},
           {"why_no_checkpoint", host.driver.why_no_checkpoint()},
+          {"why_no_remap", host.driver.inventory().why_no_remap},
+          {"hidden_gpus", host.driver.inventory().hidden},
           {"regions", serialize(host.shared_regions, keep)}};
 }
 
 void inherit(Host& host, const Json& saved, const TakeFd& take) {
-  host.driver.inherit(saved.at("gpus"), saved.at("why_no_checkpoint"));
+  host.driver.inherit({saved.at("gpus"), saved.at("why_no_checkpoint"), saved.value("why_no_remap", ""),
+                       saved.value("hidden_gpus", std::vector<std::string>())});
   inherit(host.shared_regions, saved.at("regions"), take);
 }
 
@@ -73,7 +76,9 @@ Json ProcessInstance::serialize(const KeepFd& keep) const {
              {"canary", expected_canary},
              {"gpu", gpus_.own},
              {"gpus_seen", gpus_.seen},
+             {"gpus_hidden", gpus_.hidden},
              {"gpu_pids", gpu_pids_},
+             {"checkpoint_bytes", checkpoint_bytes},
              {"regions", region_names_},
              {"library", library_},
              {"state", state()},
@@ -89,7 +94,8 @@ Json ProcessInstance::serialize(const KeepFd& keep) const {
 
 void ProcessInstance::inherit(const Json& saved, const TakeFd& take) {
   expected_canary = saved.at("canary");
-  gpus_ = {saved.at("gpu"), saved.at("gpus_seen")};
+  gpus_ = {saved.at("gpu"), saved.at("gpus_seen"), saved.value("gpus_hidden", std::vector<std::string>())};
+  checkpoint_bytes = saved.value("checkpoint_bytes", uint64_t{0});
   saved.at("gpu_pids").get_to(gpu_pids_);
   saved.at("regions").get_to(region_names_);
   library_ = saved.at("library");

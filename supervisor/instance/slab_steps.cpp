@@ -11,7 +11,18 @@ Task<> ProcessInstance::detach_slabs() {
   std::vector<Slab> slabs = co_await slabs_.detach();
   if (slabs.empty()) co_return;
   if (library_ != Library::kUnused) fail_input("a program that uses the worker library cannot have `slabs` too");
-  baseline = co_await take_baseline(context_.host.parking, placement_->place(), slabs, context_.config.driver_timeout);
+  std::string refusal;
+  try {
+    baseline =
+        co_await take_baseline(context_.host.parking, placement_->place(), slabs, context_.config.driver_timeout);
+  } catch (const Error& error) {
+    refusal = error.what();
+  }
+  if (!baseline) {
+    co_await slabs_.connect(pids());
+    co_await slabs_.attach(std::move(slabs));
+    throw Declined(formatted("cannot keep the baseline of its slabs: {}", refusal));
+  }
   context_.slab_bytes = baseline->slab_bytes();
   placement_->free_slabs.put(std::move(slabs));
 }

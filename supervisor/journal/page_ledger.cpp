@@ -60,12 +60,18 @@ void PageLedger::distrust() {
   ++epoch_;
 }
 
+void PageLedger::shrink(uint64_t pages) {
+  while (cached() > 0 && std::cmp_greater(in_use() + cached(), pages)) evict_oldest();
+}
+
+void PageLedger::evict_oldest() {
+  free_.push_back(evictable_.front());
+  evictable_.pop_front();
+  index_.erase(index_.find(*std::exchange(pages_[free_.back()].key, nullptr)));
+}
+
 int32_t PageLedger::lease() {
-  if (free_.empty()) {
-    free_.push_back(evictable_.front());
-    evictable_.pop_front();
-    index_.erase(index_.find(*std::exchange(pages_[free_.back()].key, nullptr)));
-  }
+  if (free_.empty()) evict_oldest();
   const int32_t page = free_.back();
   free_.pop_back();
   pages_[page].references = 1;

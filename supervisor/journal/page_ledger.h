@@ -46,6 +46,9 @@ class PageLedger {
   // Into a ledger that has not been used, in that order. They are cached.
   void inherit(std::vector<std::pair<std::string, Published>> publications);
 
+  // Evicts cached pages until no more than that many are occupied, or none is cached.
+  void shrink(uint64_t pages);
+
   // The region may be corrupt: empties the index and begins a new epoch.
   void distrust();
   uint64_t epoch() const { return epoch_; }
@@ -60,6 +63,7 @@ class PageLedger {
     std::list<int32_t>::iterator place_in_evictable;
   };
 
+  void evict_oldest();
   int32_t lease();
   void retain(int32_t page);
   void release(int32_t page);

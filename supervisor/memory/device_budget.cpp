@@ -104,6 +104,12 @@ Task<std::optional<uint64_t>> DeviceBudget::free_bytes_soon(Place place, uint64_
   }
 }
 
+Task<> DeviceBudget::require_free(Place place, uint64_t bytes) {
+  const std::optional<uint64_t> free = co_await free_bytes_soon(place, bytes);
+  if (free && *free < bytes)
+    throw NoRoom(formatted("it needs {}, and {} has {} free", format_bytes(bytes), place.name(), format_bytes(*free)));
+}
+
 Task<Reservation> DeviceBudget::reserve(Place place) {
   std::list<char>& queue = queues_[place.key()];
   const auto ticket = queue.emplace(queue.end());

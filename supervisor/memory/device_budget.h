@@ -62,6 +62,8 @@ class DeviceBudget {
   Task<std::optional<uint64_t>> free_bytes(Place place);
   // The same, but if less than `wanted` is free, it waits a moment for memory that has just been released.
   Task<std::optional<uint64_t>> free_bytes_soon(Place place, uint64_t wanted);
+  // Throws NoRoom if that much is known not to be free, even after that moment.
+  Task<> require_free(Place place, uint64_t bytes);
   // What is free there, and what parking the other workers could free.
   Task<std::optional<uint64_t>> obtainable_bytes(Place place, const Placement& asker);
   // What the other workers on the same device hold. Nothing while one of them is taking or freeing memory.

@@ -76,12 +76,22 @@ Task<> ParkStore::admit(std::shared_ptr<Parked> parked) {
   co_await make_room(0);
 }
 
+// Its margin of the host's memory is wider than make_room()'s, so that a small change cannot make the answer wrong.
+Task<uint64_t> ParkStore::spare_bytes(uint64_t reserved) {
+  const Mutex::Lock lock = co_await making_room_.lock();
+  for (const auto& each : parked_) {
+    if (const std::shared_ptr<Parked> parked = each.lock(); parked && !parked->disposable)
+      reserved += parked->ram_bytes();
+  }
+  co_return std::min(budget() - std::min(budget(), reserved), available_host_bytes() / 4 * 3);
+}
+
 Task<bool> ParkStore::make_room(uint64_t bytes) {
   std::erase_if(parked_, [](const auto& each) { return each.expired(); });
   std::vector<std::shared_ptr<Parked>> present;
   uint64_t held = 0;
   for (const auto& each : parked_) held += present.emplace_back(each.lock())->ram_bytes();
-  std::ranges::stable_sort(present, {}, &Parked::used);
+  std::ranges::stable_sort(present, {}, [](const auto& each) { return std::pair(!each->disposable, each->used); });
 
   // What others leave of the host's memory is a limit too, less a margin for them to grow in.
   const uint64_t limit = std::min(budget(), held + available_host_bytes() / 8 * 7);

@@ -21,7 +21,8 @@ class Parked {
   virtual Task<> leave_ram() = 0;
 
   Instant used = Clock::now();
-  bool busy = false;  // it must stay where it is
+  bool busy = false;        // it must stay where it is
+  bool disposable = false;  // it is the first to leave, and is discarded instead of being written to disk
 };
 
 // Room for a region's bytes: a memfd, which a GPU's copier may keep pinned, or a file without a name.
@@ -49,8 +50,6 @@ class HostCopy : public Parked {
     ++writes_;
   }
 
-  bool disposable = false;  // only the room is worth keeping, so it is discarded instead of being written to disk
-
  private:
   ParkStore& store_;
   UniqueFd fd_;
@@ -70,6 +69,9 @@ class ParkStore {
   std::shared_ptr<HostCopy> adopt(UniqueFd fd, bool on_disk);
   // Counts it for as long as it lives, and makes room for it.
   Task<> admit(std::shared_ptr<Parked> parked);
+
+  // What allocate() would now find in RAM with nothing sent to disk, if `reserved` is to be admitted too.
+  Task<uint64_t> spare_bytes(uint64_t reserved);
 
   bool could_hold(uint64_t bytes) const { return bytes <= budget(); }
   Copiers& copiers() { return copiers_; }

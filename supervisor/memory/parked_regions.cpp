@@ -1,9 +1,12 @@
 #include "supervisor/memory/parked_regions.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <ranges>
 
 #include "base/finally.h"
+#include "base/log.h"
 
 namespace stoker {
 
@@ -19,18 +22,32 @@ std::vector<Span> pack(const std::vector<Extent>& extents) {
   return spans;
 }
 
+std::vector<Extent> data_extents(int fd, uint64_t bytes) {
+  std::vector<Extent> extents;
+  for (off_t end = 0; std::cmp_less(end, bytes);) {
+    const off_t first = ::lseek(fd, end, SEEK_DATA);
+    if (first < 0 ? errno == ENXIO : std::cmp_greater_equal(first, bytes)) break;
+    end = ::lseek(fd, first, SEEK_HOLE);
+    if (end < 0) return {{0, bytes}};  // the file system cannot tell
+    extents.push_back({static_cast<uint64_t>(first), std::min<uint64_t>(end, bytes) - first});
+  }
+  return extents;
+}
+
 std::vector<Span> reversed(std::vector<Span> spans) {
   for (Span& span : spans) std::swap(span.from, span.to);
   return spans;
 }
 
-Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Duration timeout) {
+Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Duration timeout,
+                           std::optional<uint64_t> cache_room) {
   if (!regions_.regions().contains(name)) co_return;
   RegionHandle region = duplicate(regions_.regions().at(name));
   if (!region.writable && entries_.contains(name)) co_return;
 
   // The old copy is taken out, so that one that was left half written is never used.
-  Entry entry{{name, region.device, region.bytes, region.writable}, nullptr, pack(extents)};
+  Entry entry{
+      {name, region.device, region.bytes, region.writable}, nullptr, pack(extents), false, cache_room.has_value()};
   if (auto old = entries_.extract(name)) entry.copy = std::move(old.mapped().copy);
   const uint64_t generation = regions_.generation();
   const uint64_t bytes = entry.saved_bytes();
@@ -38,7 +55,9 @@ Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Durati
     const std::shared_ptr<Copier> copier = store_.copiers().of(gpu_uuid());
     if (!entry.copy || entry.copy->ram_bytes() < bytes) {
       entry.copy.reset();
-      entry.copy = co_await store_.allocate(std::min(region.bytes, bytes + bytes / 4));  // a cache grows
+      const uint64_t most_bytes = std::max(bytes, cache_room.value_or(region.bytes));
+      const uint64_t room = std::min({region.bytes, most_bytes, bytes + bytes / 4});  // a cache grows
+      entry.copy = co_await store_.allocate(room);
       entry.copy->pin_for(gpu_uuid());
     }
     entry.copy->begin_writing();
@@ -46,6 +65,42 @@ Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Durati
     entry.copy->busy = false;
   }
   if (regions_.generation() == generation) entries_[name] = std::move(entry);
+}
+
+// The room of the last park is pinned already, so it is given up only for much more.
+Task<uint64_t> ParkedRegions::room_for_cache(std::string name, uint64_t reserved) {
+  const uint64_t spare = co_await store_.spare_bytes(reserved);
+  const auto old = entries_.find(name);
+  const uint64_t pinned = old != entries_.end() && old->second.copy ? old->second.copy->ram_bytes() : 0;
+  co_return spare > pinned + pinned / 4 ? spare : pinned;
+}
+
+void ParkedRegions::set_caches_disposable(bool disposable) {
+  for (const auto& [name, entry] : entries_) {
+    if (entry.is_cache && entry.evicted && entry.copy) entry.copy->disposable = disposable;
+  }
+}
+
+bool ParkedRegions::forget_discarded() {
+  bool any = false;
+  for (auto& [name, entry] : entries_) {
+    if (!entry.evicted || entry.spans.empty() || (entry.copy && entry.copy->bytes() > 0)) continue;
+    entry.spans.clear();
+    any = true;
+  }
+  return any;
+}
+
+Task<> ParkedRegions::leave_ram() {
+  std::vector<std::shared_ptr<HostCopy>> copies;
+  for (const auto& [name, entry] : entries_) {
+    if (entry.copy && entry.copy->ram_bytes() > 0) copies.push_back(entry.copy);
+  }
+  try {
+    for (const std::shared_ptr<HostCopy>& copy : copies) co_await copy->leave_ram();
+  } catch (const Error& error) {
+    log_warning("keeping a parked region in RAM: {}", error.what());
+  }
 }
 
 std::vector<std::string> ParkedRegions::largest_copy_first() const {

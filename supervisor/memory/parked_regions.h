@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ class ParkedRegions {
     std::shared_ptr<HostCopy> copy;
     std::vector<Span> spans;  // from the region to the copy
     bool evicted = false;
+    bool is_cache = false;  // its copy is only ever in RAM, and may be discarded while the worker is parked
 
     uint64_t saved_bytes() const { return spans.empty() ? 0 : spans.back().to + spans.back().bytes; }
   };
@@ -40,7 +42,16 @@ class ParkedRegions {
       : store_(store), regions_(regions), devices_(devices) {}
 
   // Copies those parts of a resident region, which nothing may be writing. It does nothing if the region has gone.
-  Task<> save(std::string name, std::vector<Extent> extents, Duration timeout);
+  // A cache comes with what room_for_cache() has just given.
+  Task<> save(std::string name, std::vector<Extent> extents, Duration timeout, std::optional<uint64_t> cache_room = {});
+  // How much of a cache can be kept in RAM. `reserved` is about to be admitted to the store too.
+  Task<uint64_t> room_for_cache(std::string name, uint64_t reserved);
+  // Whether other workers' parks may take the RAM of the caches that are evicted.
+  void set_caches_disposable(bool disposable);
+  // True if a cache has been discarded. It then comes back empty.
+  bool forget_discarded();
+  // Moves the copies to disk, as far as there is room there.
+  Task<> leave_ram();
   // Drops the resident regions, all of which have been saved.
   Task<> evict();
   // Brings back those that were evicted. It calls `on_allocated`, perhaps several times, from when the first has only
@@ -67,6 +78,8 @@ class ParkedRegions {
   Load last_load_;
 };
 
+// The parts of a file or memfd that are no holes. Reading a hole through a mapping would fill it. It blocks.
+std::vector<Extent> data_extents(int fd, uint64_t bytes);
 // The extents laid end to end, neighbours joined.
 std::vector<Span> pack(const std::vector<Extent>& extents);
 std::vector<Span> reversed(std::vector<Span> spans);

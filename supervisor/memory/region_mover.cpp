@@ -1,7 +1,7 @@
 #include "supervisor/memory/region_mover.h"
 
 #include "base/log.h"
-#include "supervisor/memory/region_store.h"
+#include "supervisor/memory/parked_regions.h"
 
 namespace stoker {
 
@@ -15,8 +15,15 @@ RegionMover::RegionMover(ParkStore& store, const Place& from, const Place& to, D
 
 Task<RegionHandle> RegionMover::clone(RegionHandle region) {
   RegionHandle made{region.name, to_.gpu ? to_.name() : "cpu", region.bytes, region.writable};
-  const std::vector<Span> all{{.bytes = region.bytes}};
-  made.fd = co_await transfer(std::move(region), duplicate(made), all);
+  std::vector<Span> spans{{.bytes = region.bytes}};
+  if (region.device == "cpu" && !to_.gpu) {  // new memory is all zero only on the host
+    Task<std::vector<Extent>> looking =
+        in_thread([fd = duplicate(region.fd.get()), bytes = region.bytes] { return data_extents(fd.get(), bytes); });
+    const std::vector<Extent> extents = co_await looking;
+    spans = pack(extents);
+    for (Span& span : spans) span.to = span.from;
+  }
+  made.fd = co_await transfer(std::move(region), duplicate(made), spans);
   co_return made;
 }
 

@@ -32,6 +32,12 @@ UniqueFd RegionStore::drop_for_now(const std::string& name) {
   return dropped ? std::move(dropped.mapped().fd) : UniqueFd();
 }
 
+std::set<std::string> RegionStore::names() const {
+  std::set<std::string> all = promised_;
+  for (const auto& [name, region] : regions_) all.insert(name);
+  return all;
+}
+
 void RegionStore::clear() {
   regions_.clear();
   promised_.clear();

@@ -35,6 +35,7 @@ class RegionStore {
   // Gives up the descriptor of a region that put() will bring back. Until then acquire() waits for it.
   UniqueFd drop_for_now(const std::string& name);
   bool has_or_awaits(const std::string& name) const { return regions_.contains(name) || promised_.contains(name); }
+  std::set<std::string> names() const;  // of all that it has or awaits
 
   void clear();
   // Grows with each clear(), so that a copy of a region can be known to be out of date.

@@ -11,24 +11,39 @@ bool has(const std::vector<std::string>& uuids, const std::string& uuid) { retur
 
 }  // namespace
 
-std::vector<GpuPair> plan_remap(const GpuView& view, const std::vector<Gpu>& gpus, const Gpu& target) {
-  std::vector<std::string> here;  // those of the target's type first
+GpuView view_on(const GpuInventory& host, std::string own, std::vector<std::string> seen) {
+  GpuView view{std::move(own), std::move(seen), host.hidden};
+  for (const Gpu& gpu : host.gpus) {
+    if (!has(view.seen, gpu.uuid)) view.hidden.push_back(gpu.uuid);
+  }
+  return view;
+}
+
+std::vector<GpuPair> plan_remap(const GpuView& view, const GpuInventory& host, const Gpu& target) {
+  std::vector<std::string> here;  // those of the target's type first, and the hidden ones last
   for (const bool same_type : {true, false}) {
-    for (const Gpu& gpu : gpus) {
+    for (const Gpu& gpu : host.gpus) {
       if ((gpu.name == target.name) == same_type) here.push_back(gpu.uuid);
     }
   }
-  if (has(here, view.own) && view.own != target.uuid && !has(view.seen, target.uuid)) {
+  here.insert(here.end(), host.hidden.begin(), host.hidden.end());
+  const auto is_here = [&here](const std::string& uuid) { return has(here, uuid); };
+  if (view.own == target.uuid && std::ranges::all_of(view.seen, is_here)) return {};
+
+  if (!host.why_no_remap.empty()) throw Error(host.why_no_remap);
+  if (is_here(view.own) && !has(view.seen, target.uuid)) {
     fail("its processes cannot see cuda:{}, so the driver cannot move them there", target.index);
   }
-  if (view.seen.size() > here.size()) {
-    fail("its processes saw {} GPUs, and the driver needs as many to restore them; this host has {}", view.seen.size(),
+  std::vector<std::string> exposed = view.seen;
+  exposed.insert(exposed.end(), view.hidden.begin(), view.hidden.end());
+  if (exposed.size() > here.size()) {
+    fail("its host had {} GPUs, and the driver needs as many to restore it; this host has {}", exposed.size(),
          here.size());
   }
 
   // The target changes places with the process's own GPU. Those that are not here get those that are left over.
   std::vector<GpuPair> pairs;
-  for (const std::string& from : view.seen) {
+  for (const std::string& from : exposed) {
     const std::string& to = from == view.own ? target.uuid : from == target.uuid ? view.own : from;
     pairs.push_back({from, std::erase(here, to) > 0 ? to : ""});
   }
@@ -36,7 +51,6 @@ std::vector<GpuPair> plan_remap(const GpuView& view, const std::vector<Gpu>& gpu
   for (GpuPair& pair : pairs) {
     if (pair.to.empty()) pair.to = *left_over++;
   }
-  if (std::ranges::all_of(pairs, [](const GpuPair& pair) { return pair.from == pair.to; })) pairs.clear();
   return pairs;
 }
 
@@ -47,6 +61,7 @@ GpuView remapped(GpuView view, const std::vector<GpuPair>& pairs) {
   };
   follow(view.own);
   std::ranges::for_each(view.seen, follow);
+  std::ranges::for_each(view.hidden, follow);
   return view;
 }
 

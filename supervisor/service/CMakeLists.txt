@@ -5,6 +5,7 @@ stoker_library(stoker_controller
   PUBLIC stoker_instance stoker_policy)
 
 stoker_library(stoker_service
-  SOURCES device_memory.cpp input_tracker.cpp launcher.cpp moves.cpp routes.cpp snapshot_keeper.cpp status.cpp worker.cpp
+  SOURCES device_memory.cpp input_tracker.cpp launcher.cpp moves.cpp region_keeper.cpp routes.cpp snapshot_keeper.cpp
+          status.cpp worker.cpp
   PUBLIC stoker_controller stoker_process_instance
   PRIVATE stoker_command_program stoker_engine_program)

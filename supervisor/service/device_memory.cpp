@@ -17,8 +17,9 @@ constexpr Duration kLongestReservation = std::chrono::seconds(10);
 // its snapshot.
 class RestingProcesses : public Parked {
  public:
-  explicit RestingProcesses(const Instances::List& instances) {
-    for (const auto& each : instances) bytes_.emplace_back(each, anonymous_bytes(processes_of(*each).pids()));
+  explicit RestingProcesses(const Instances& instances) {
+    for (const auto& each : instances.in_place(Instance::Role::kResting))
+      bytes_.emplace_back(each, anonymous_bytes(processes_of(*each).pids()));
   }
 
   uint64_t ram_bytes() const override {
@@ -51,8 +52,11 @@ uint64_t DeviceMemory::bytes() const {
   // An instance of unknown size still counts.
   const uint64_t each = std::max<uint64_t>(program_.footprint(context_.place()).replicas / context_.config.replicas, 1);
   for (const auto& instance : context_.instances.all()) {
-    if (context_.gpu() && instance->state() != Instance::State::kGone && !instance->suspended())
-      total += each - (processes_of(*instance).baseline ? std::min(each - 1, context_.slab_bytes) : 0);
+    if (!context_.gpu() || instance->state() == Instance::State::kGone || instance->suspended()) continue;
+    const ProcessInstance& processes = processes_of(*instance);
+    // A standby that waits for slabs has none, and a replica may have more than it had when it was measured.
+    total += processes.baseline ? each - std::min(each - 1, context_.slab_bytes)
+                                : std::max(each, processes.slab_bytes() + processes.checkpoint_bytes);
   }
   return total;
 }
@@ -137,45 +141,77 @@ std::string DeviceMemory::why_no_parking() const {
   return "";
 }
 
+bool DeviceMemory::parks_to_snapshot() const {
+  return context_.config.command && !context_.gpu() && std::ranges::count(launcher_.order(), Route::kSnapshot) > 0 &&
+         launcher_.why_impossible(Route::kSnapshot).empty() && !launcher_.snapshot_id().empty();
+}
+
+// A cache comes last, and gets the RAM that is left.
 Task<> DeviceMemory::save(Part part) {
   if (const std::string why = why_no_parking(); !why.empty()) fail_input("{}", why);
   if (part != Part::kReadOnly) end_reservation();
   co_await restoring_.join();
   if (part == Part::kAllButCache) program_.empty_cache(false);
-  std::map<std::string, std::vector<Extent>> parts;
-  for (const auto& [name, region] : context_.placement->regions.regions()) {
-    if (context_.place().holds(region) && (part != Part::kReadOnly || !region.writable))
-      parts[name] = program_.used_parts(region);
+  const std::shared_ptr<Placement> placement = context_.placement;
+  std::vector<std::string> names;
+  for (const auto& [name, region] : placement->regions.regions()) {
+    if (placement->place().holds(region) && (part != Part::kReadOnly || !region.writable))
+      names.insert(program_.is_cache(name) ? names.end() : names.begin(), name);
   }
-  for (auto& [name, extents] : parts)
-    co_await context_.placement->parked.save(name, std::move(extents), context_.config.driver_timeout);
+  for (const std::string& name : names) {
+    std::optional<uint64_t> room;
+    if (program_.is_cache(name)) {
+      const uint64_t processes = launcher_.snapshot_id().empty() ? 0 : RestingProcesses(context_.instances).ram_bytes();
+      room = co_await placement->parked.room_for_cache(name, processes);
+    }
+    if (!placement->regions.regions().contains(name)) continue;
+    if (room) program_.shrink_cache(*room);
+    co_await placement->parked.save(name, program_.used_parts(placement->regions.regions().at(name)),
+                                    context_.config.driver_timeout, room);
+  }
 }
 
 Task<uint64_t> DeviceMemory::evict() {
+  co_await launcher_.saved_regions().until_copied();
+  ParkedRegions& parked = context_.placement->parked;
   const uint64_t freed = context_.placement->resident_bytes();
-  if (freed > 0) co_await context_.placement->parked.evict();
+  if (freed > 0) co_await parked.evict();
   co_await context_.instances.until_dead_are_gone();
   co_await context_.placement->free_slabs.free_all();
   resting_processes_.reset();
+  if (parks_to_snapshot()) co_await parked.leave_ram();
   if (!launcher_.snapshot_id().empty()) co_await count_resting_processes();
+  parked.set_caches_disposable(true);
   co_return freed;
 }
 
 Task<> DeviceMemory::count_resting_processes() {
-  resting_processes_ = std::make_shared<RestingProcesses>(context_.instances.in_place(Instance::Role::kResting));
+  resting_processes_ = std::make_shared<RestingProcesses>(context_.instances);
   co_await context_.host.parking.admit(resting_processes_);
+}
+
+// The replicas may have grown since they were measured. After a park that failed, their slabs are still there.
+uint64_t DeviceMemory::bytes_to_wake() const {
+  const Placement& placement = *context_.placement;
+  uint64_t replicas = 0;
+  for (const auto& each : context_.instances.in_place(Instance::Role::kResting))
+    replicas += processes_of(*each).slab_bytes() + processes_of(*each).checkpoint_bytes;
+  replicas = std::max(replicas, program_.footprint(placement.place()).replicas);
+  return placement.parked.evicted_bytes() + replicas - std::min(replicas, placement.free_slabs.bytes());
 }
 
 // The regions come back beside the process, which waits for them only when it is ready to attach them.
 Task<bool> DeviceMemory::bring_back(std::function<bool(const std::string&)> keep_waiting) {
   cancel();  // what is left of a wake that a rollout has cut short
-  const Placement& placement = *context_.placement;
-  const uint64_t bytes = placement.parked.evicted_bytes() + program_.footprint(placement.place()).replicas;
-  const DeviceBudget::Request request{&placement, placement.place(), bytes, false, std::move(keep_waiting)};
+  Placement& placement = *context_.placement;
+  placement.parked.set_caches_disposable(false);
+  if (placement.parked.forget_discarded()) program_.empty_cache(false);
+  const DeviceBudget::Request request{&placement, placement.place(), bytes_to_wake(), false, std::move(keep_waiting)};
   try {
     // After a park that failed, the room is still its own.
     if (placement.resident_bytes() == 0) hold(co_await context_.host.budget.make_room(request));
   } catch (const NoRoom&) {
+    placement.parked.set_caches_disposable(true);
     co_return false;
   }
   restoring_ = Job(restore_regions());

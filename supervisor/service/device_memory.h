@@ -14,6 +14,7 @@ class DeviceMemory : public Memory {
   Task<bool> find_room(bool may_park) override;
   void end_reservation() override { context_.reservation = {}; }
   void cancel() override;
+  bool parks_to_snapshot() const override;
   Task<> save(Part part) override;
   Task<uint64_t> evict() override;
   Task<bool> bring_back(std::function<bool(const std::string&)> keep_waiting) override;
@@ -31,6 +32,7 @@ class DeviceMemory : public Memory {
   Task<std::vector<RegionHandle>> copy_regions();
 
  private:
+  uint64_t bytes_to_wake() const;
   Task<> restore_regions();
   Task<bool> leave_lost_gpu();
   void hold(Reservation reservation);

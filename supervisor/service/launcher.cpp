@@ -29,6 +29,7 @@ Launcher::Launcher(WorkerContext& context, Program& program, Router& router)
       program_(program),
       router_(router),
       snapshots_(context, program),
+      regions_(context),
       inputs_(context, [this](bool snapshot_is_void) { on_state_saved(snapshot_is_void); }) {}
 
 Task<> Launcher::prepare() {
@@ -167,6 +168,7 @@ void Launcher::reset() {
   for (const auto& instance : context_.instances.all()) instance->kill();
   program_.forget_regions();
   snapshots_.release_baseline();
+  regions_.reset();
   context_.placement->clear();
   hashing_ = {};
   stamps_.reset();

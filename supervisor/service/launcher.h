@@ -8,6 +8,7 @@
 #include "supervisor/instance/program.h"
 #include "supervisor/policy/routes.h"
 #include "supervisor/service/input_tracker.h"
+#include "supervisor/service/region_keeper.h"
 #include "supervisor/service/snapshot_keeper.h"
 #include "supervisor/service/version.h"
 
@@ -47,6 +48,7 @@ class Launcher : public Routes {
   std::vector<Route> order() const { return order_routes(context_.config.recovery, times_); }
   const RouteTimes& times() const { return times_; }
   const std::string& snapshot_id() const { return snapshots_.id(); }
+  RegionKeeper& saved_regions() { return regions_; }
   uint64_t snapshot_bytes() const { return snapshots_.bytes(); }
   // These are empty if the route can be taken now, and if this host and program allow it at all.
   std::string why_unavailable(Route route) const;
@@ -79,10 +81,9 @@ class Launcher : public Routes {
   Task<Claim> start_cold(Instance::Role role, Attempt& attempt);
   Task<std::string> learn_canary(ProcessInstance& instance);
   Task<Claim> start_through_snapshot(Attempt& attempt);
-  Task<std::string> provide_regions(const Snapshot& snapshot, Phases& phases);
-  std::string why_no_regions(const SnapshotInfo& info) const;
+  Task<> load_regions(const Snapshot& snapshot, Phases& phases);
   Task<> look_for_hazards(ProcessInstance& instance);
-  Task<Snapshot> dump(Claim donor, Phases& phases, Origin origin);
+  Task<Snapshot> dump(ProcessInstance& donor, Phases& phases, Origin origin);
   Task<> put_to_work(ProcessInstance& instance, Attempt& attempt);
   Task<> check_canary(ProcessInstance& instance, Attempt& attempt);
 
@@ -90,6 +91,7 @@ class Launcher : public Routes {
   Program& program_;
   Router& router_;
   SnapshotKeeper snapshots_;
+  RegionKeeper regions_;
   InputTracker inputs_;
 
   Mutex preparing_;

@@ -8,6 +8,10 @@
 namespace stoker {
 namespace {
 
+std::string why_no_remap(const WorkerContext& context, const Place& target) {
+  return target.gpu && target.key() != context.place().key() ? context.host.driver.inventory().why_no_remap : "";
+}
+
 // The built-in engine moves live: new instances start on the target, and its source is only read until the commit. A
 // command's checkpointed replicas are restored on the target, so the version's placement changes before the commit.
 class DeviceMove : public Move {
@@ -29,7 +33,8 @@ class DeviceMove : public Move {
   }
 
   Task<bool> can_wake_there() override {
-    if (!source_->place().same_type(target_->place())) co_return false;
+    if (!source_->place().same_type(target_->place()) || !why_no_remap(context_, target_->place()).empty())
+      co_return false;
     const std::optional<uint64_t> room = co_await context_.host.budget.obtainable_bytes(target_->place(), *source_);
     const uint64_t needed = source_->parked.evicted_bytes() + program_.footprint(target_->place()).replicas;
     if (room && *room < needed) {
@@ -131,7 +136,8 @@ Task<std::unique_ptr<Move>> DeviceMemory::plan_move(std::vector<std::string> dev
   const Place target = co_await find_place(context_.host.driver, context_.host.config, devices.at(0));
   if (target.key() == context_.place().key() && !force)
     fail_input("it is there already; --force copies it into new regions there");
-  for (const std::string& why : {program_.why_no_move(target), why_no_parking()}) {
+  const std::string old_driver = context_.config.command ? why_no_remap(context_, target) : "";
+  for (const std::string& why : {program_.why_no_move(target), old_driver, why_no_parking()}) {
     if (!why.empty()) fail_input("{}", why);
   }
   co_return std::make_unique<DeviceMove>(context_, program_, launcher_, target);

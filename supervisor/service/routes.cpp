@@ -1,10 +1,8 @@
 // The choice of a route, and the steps of each. An instance is killed by its Claim if any step throws.
 
 #include "base/json.h"
-#include "supervisor/memory/region_mover.h"
 #include "supervisor/service/launcher.h"
 #include "supervisor/snapshot/rebind.h"
-#include "supervisor/snapshot/saved_regions.h"
 
 namespace stoker {
 namespace {
@@ -47,6 +45,7 @@ Task<Claim> Launcher::bring_up(Role role, Attempt& attempt) {
         co_return co_await bring_up(role, attempt);
       }
       if (!claim) continue;
+      if (role == Role::kStandby) co_await processes_of(*claim).leave_scratch(attempt.phases);
       attempt.route = route;
       if (context_.config.recovery.empty()) note_slower_routes(times_, attempt);
       co_return claim;
@@ -102,12 +101,11 @@ Task<Claim> Launcher::take(Route route, Role role, Attempt& attempt) {
     claim = co_await take_spare(route == Route::kStandby ? Role::kStandby : Role::kParked, attempt);
   } else if (route == Route::kSnapshot) {
     const std::optional<Snapshot> snapshot = co_await snapshots_.find();
-    std::string why = snapshots_.problem();
-    if (snapshot) why = co_await provide_regions(*snapshot, attempt.phases);
-    if (!why.empty()) {
-      attempt.skipped.emplace_back(route, why);
+    if (!snapshot) {
+      attempt.skipped.emplace_back(route, snapshots_.problem());
       co_return claim;
     }
+    co_await load_regions(*snapshot, attempt.phases);
     claim = co_await restore(*snapshot, role, attempt, true);
   } else {
     if (attempt.snapshot_first && lacks_snapshot()) {
@@ -190,6 +188,10 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
 }
 
 Task<Claim> Launcher::start_cold(Role role, Attempt& attempt) {
+  if (!canary_ && regions_.has_loaded()) {  // for a restore that failed, so they are not to be trusted either
+    regions_.reset();
+    context_.placement->clear();
+  }
   const Instant began = Clock::now();
   Claim claim = context_.instances.add(program_.make_instance(role));
   co_await processes_of(*claim).start(attempt.phases);
@@ -240,51 +242,44 @@ Task<Claim> Launcher::start_elsewhere(std::shared_ptr<ProcessInstance> instance,
   co_return claim;
 }
 
-// The built-in engine's loader fills its regions by itself. A command's are filled only by a cold start.
-std::string Launcher::why_no_regions(const SnapshotInfo& info) const {
-  for (const RegionSize& region : info.regions) {
-    if (region.name == kBaselineRegion) continue;
-    if (context_.config.command &&
-        !context_.host.store_for(region.name, *context_.placement).has_or_awaits(region.name))
-      return formatted("the region {} is not loaded, and only a cold start can fill it", region.name);
+Task<> Launcher::load_regions(const Snapshot& snapshot, Phases& phases) {
+  std::string damage;
+  try {
+    co_return co_await regions_.load(snapshot, phases);
+  } catch (const CorruptImage& error) {
+    damage = error.what();
   }
-  return "";
-}
-
-// Loads the regions that came with an imported snapshot, if they are missing. Says why it cannot be restored, if so.
-Task<std::string> Launcher::provide_regions(const Snapshot& snapshot, Phases& phases) {
-  const SnapshotInfo& info = snapshot.manifest.info;
-  if (why_no_regions(info).empty() || !has_saved_regions(snapshot)) co_return why_no_regions(info);
-  Task<std::vector<RegionHandle>> opening = in_thread([snapshot] { return open_saved_regions(snapshot); });
-  std::vector<RegionHandle> saved = co_await opening;
-  const Place host;
-  for (RegionHandle& file : saved) {
-    RegionStore& store = context_.host.store_for(file.name, *context_.placement);
-    const std::string device = std::exchange(file.device, "cpu");
-    RegionMover mover(context_.host.parking, host, device == "cpu" ? host : context_.place(),
-                      context_.config.driver_timeout);
-    if (store.has_or_awaits(file.name)) continue;
-    RegionHandle region = co_await mover.clone(std::move(file));
-    region.device = device;
-    if (!store.has_or_awaits(region.name)) store.put(std::move(region));
-  }
-  phases.end("load_regions");
-  co_return why_no_regions(info);
+  co_await snapshots_.note_failure(snapshot, damage, true);
+  fail("cannot restore snapshot {}: {}", snapshot.id, damage);
 }
 
 Task<Claim> Launcher::start_through_snapshot(Attempt& attempt) {
   Claim original = co_await start_cold(Role::kActive, attempt);
-  co_await look_for_hazards(processes_of(*original));
-  const bool in_doubt = inputs_.active() && !processes_of(*original).inputs;
+  ProcessInstance& instance = processes_of(*original);
+  co_await look_for_hazards(instance);
+  const bool in_doubt = inputs_.active() && !instance.inputs;
   if (in_doubt || !why_impossible(Route::kSnapshot).empty()) co_return original;
+  bool unharmed = false;
   try {
-    const Snapshot snapshot = co_await dump(std::move(original), attempt.phases, Origin::kAutomatic);
+    const Snapshot snapshot = co_await dump(instance, attempt.phases, Origin::kAutomatic);
+    original = {};
     co_return co_await restore(snapshot, Role::kActive, attempt, false);
   } catch (const Error& error) {
+    unharmed = dynamic_cast<const Declined*>(&error) != nullptr;
     attempt.phases.end("failed_snapshot");
-    context_.host.events.record(context_.config.name, "snapshot_failed", LogLevel::kWarning,
-                                formatted("cannot take a snapshot: {}; starting cold", error.what()));
+    context_.host.events.record(
+        context_.config.name, "snapshot_failed", LogLevel::kWarning,
+        formatted("cannot take a snapshot: {}; {}", error.what(), unharmed ? "serving without one" : "starting cold"));
   }
+  try {
+    if (unharmed) {
+      co_await put_to_work(instance, attempt);
+      co_return original;
+    }
+  } catch (const Error& error) {
+    log_warning("{}: {}; starting cold", context_.config.name, error.what());
+  }
+  original = {};
   co_await get_ready(attempt);
   co_return co_await start_cold(Role::kActive, attempt);
 }
@@ -304,7 +299,8 @@ Task<Json> Launcher::take_snapshot(bool anew) {
   Claim donor = co_await start_cold(Role::kDonor, attempt);
   co_await look_for_hazards(processes_of(*donor));
   if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail_input("{}", why);
-  Snapshot snapshot = co_await dump(std::move(donor), attempt.phases, anew ? Origin::kUser : Origin::kAutomatic);
+  Snapshot snapshot = co_await dump(processes_of(*donor), attempt.phases, anew ? Origin::kUser : Origin::kAutomatic);
+  donor = {};
   co_await restore(snapshot, Role::kDonor, attempt, false);
   Json reply{{"id", snapshot.id}, {"worker", context_.config.name}, {"path", snapshot.path}, {"bytes", snapshot.bytes}};
   co_return reply;
@@ -314,8 +310,7 @@ Task<Claim> Launcher::take_only_snapshot(Attempt& attempt) {
   co_await get_ready(attempt);
   if (const std::string why = why_impossible(Route::kSnapshot); !why.empty()) fail("{}", why);
   const Snapshot snapshot = co_await snapshots_.find(attempt.only_snapshot);
-  const std::string why = co_await provide_regions(snapshot, attempt.phases);
-  if (!why.empty()) fail("{}", why);
+  co_await load_regions(snapshot, attempt.phases);
   attempt.route = Route::kSnapshot;
   co_return co_await restore(snapshot, Role::kActive, attempt, true);
 }
@@ -326,11 +321,13 @@ Task<> Launcher::look_for_hazards(ProcessInstance& instance) {
   report_missing_routes();
 }
 
-Task<Snapshot> Launcher::dump(Claim donor, Phases& phases, Origin origin) {
-  const Duration warm_up = Clock::now() - processes_of(*donor).created();
-  co_await processes_of(*donor).suspend(phases);
-  Inputs inputs = co_await inputs_.learn(processes_of(*donor), Reading::kAll);  // with what its hooks have done
-  Snapshot snapshot = co_await snapshots_.write(processes_of(*donor), warm_up, origin, std::move(inputs));
+Task<Snapshot> Launcher::dump(ProcessInstance& donor, Phases& phases, Origin origin) {
+  const Duration warm_up = Clock::now() - donor.created();
+  co_await donor.suspend(phases);
+  Inputs inputs = co_await inputs_.learn(donor, Reading::kAll);  // with what its hooks have done
+  RegionKeeper::Capture regions = co_await regions_.capture(donor, inputs);
+  Snapshot snapshot = co_await snapshots_.write(donor, warm_up, origin, std::move(inputs));
+  regions_.save(snapshot, std::move(regions));
   phases.end("dump");
   co_return snapshot;
 }

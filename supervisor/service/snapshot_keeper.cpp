@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "supervisor/instance/devices.h"
+#include "supervisor/service/region_keeper.h"
 #include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/saved_regions.h"
 #include "supervisor/snapshot/staleness.h"
@@ -22,7 +23,8 @@ struct Wanted {
       : worker(context.config.name),
         identity(program.identity()),
         place(context.place()),
-        gpus(context.host.driver.known_gpus()),
+        gpus(context.host.driver.inventory()),
+        regions(context),
         tuning(program.tuning()),
         from(context.snapshots_from) {}
 
@@ -33,7 +35,8 @@ struct Wanted {
     } catch (const Error& error) {
       return formatted("cannot run here: {}", error.what());
     }
-    return why_stale(snapshot, here);
+    const std::string stale = why_stale(snapshot, here);
+    return stale.empty() ? regions.why_not_enough(snapshot) : stale;
   }
 
   bool tuned_since(const Snapshot& snapshot) const {
@@ -44,7 +47,8 @@ struct Wanted {
   std::string worker;
   Identity identity;
   Place place;
-  std::vector<Gpu> gpus;
+  GpuInventory gpus;
+  RegionsAtHand regions;
   TuningFile tuning;
   WallClock::time_point from;
   std::string baseline_in_ram;  // a snapshot's id

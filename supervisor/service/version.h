@@ -79,6 +79,9 @@ class Memory {
   // Ends the reservation, and the copying that bring_back() has begun.
   virtual void cancel() = 0;
 
+  // Whether a park ends the instances, as they would keep all their memory, and a snapshot can bring them back.
+  virtual bool parks_to_snapshot() const { return false; }
+
   enum class Part : uint8_t { kReadOnly, kAll, kAllButCache };
   // Copies regions to the host. Nothing may be writing those that are copied.
   virtual Task<> save(Part part) = 0;

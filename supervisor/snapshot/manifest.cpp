@@ -74,7 +74,7 @@ void keys(auto& io, Manifest& manifest) {
   io("uses_library", info.uses_library)("gpu_bytes", info.gpu_bytes)("visible_gpus", info.visible_gpus);
   io("wiring", manifest.wiring)("processes", manifest.processes)("files", manifest.files);
   io("shared_files", manifest.shared_files)("parts", manifest.parts)("credentials", manifest.credentials);
-  io("temporary", manifest.temporary)("locks", manifest.locks);
+  io("temporary", manifest.temporary)("locks", manifest.locks)("hidden_gpus", info.hidden_gpus);
 }
 
 class Writer {

@@ -48,6 +48,7 @@ struct SnapshotInfo {
   Identity identity;
   std::string gpu_uuid;                   // empty on the CPU
   std::vector<std::string> visible_gpus;  // the UUIDs of all that its processes could see; empty if unknown
+  std::vector<std::string> hidden_gpus;   // and of the others that the kernel exposed to them
   std::vector<RegionSize> regions;
   std::string canary;  // the answer; any bytes
   std::string tuning;  // any bytes

@@ -58,6 +58,13 @@ class Handler(BaseHTTPRequestHandler):
         verb, _, rest = self.path[1:].partition("/")
         if verb == "write":
             note(*rest.split("/"))
+        for mib in range(int(rest) if verb == "fill" else 0):
+            cuda(
+                "cuMemcpy",
+                ctypes.c_void_p(memory["cache"] + (4 + mib << 20)),
+                b"f" * (1 << 20),
+                ctypes.c_size_t(1 << 20),
+            )
         if verb == "free":
             cuda("cuMemFree_v2", ctypes.c_void_p(memory.pop(rest)))
         if verb == "allocate":

@@ -202,6 +202,28 @@ def test_a_program_moves_by_the_drivers_remapping(on_fake_gpus, fake_host, gpu_p
     assert not server.events("set_aside")
 
 
+def test_a_move_names_the_gpus_that_are_hidden_from_the_supervisor_too(on_fake_gpus, fake_host, gpu_program):
+    visible = f"{fake_host.uuid(3)},{fake_host.uuid(1)}"
+    server = on_fake_gpus({"app": gpu_program(recovery=["snapshot"])}, 4, CUDA_VISIBLE_DEVICES=visible)
+    before = server.get()
+    server.cli("reload", "--exec")
+    server.cli("migrate", "app", "--to", 1)
+    assert server.get() == before | {"gpu": fake_host.uuid(1), "calls": 2}
+    assert server.kill_worker()["route"] == "snapshot" and server.get()["gpu"] == fake_host.uuid(1)
+
+
+def test_before_driver_580_a_program_comes_back_only_on_its_own_gpu(on_fake_gpus, gpu_program):
+    first = on_fake_gpus({"app": gpu_program(recovery=["snapshot"])}, 2, FAKE_CUDA_DRIVER="570")
+    pid = first.wait()
+    assert "driver 580 or later" in first.cli("migrate", "app", "--to", 1, expect=2).stderr
+    assert first.wait() == pid and first.kill_worker()["route"] == "snapshot"
+    first.close()
+    second = on_fake_gpus({"app": gpu_program(recovery=["snapshot"], device="cuda:1")}, 2)
+    second.wait()
+    assert "driver 580 or later" in second.worker()["last_recovery"]["skipped"]["snapshot"]
+    assert not second.events("set_aside")
+
+
 def test_a_program_that_cannot_be_checkpointed_starts_anew_on_its_moved_regions(on_fake_gpus, fake_host, gpu_program):
     server = on_fake_gpus({"app": gpu_program(50, 20, recovery=["cold"])}, 2)
     before = server.get()

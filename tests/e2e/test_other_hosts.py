@@ -31,7 +31,7 @@ def test_a_host_with_fewer_gpus_says_why_it_cannot_run_a_snapshot(on_fake_gpus, 
     server.wait()
     (snapshot,) = server.snapshots()
     fewer = os.environ | fake_host.env | {"FAKE_CUDA_HOST": "1", "FAKE_CUDA_GPUS": "2"}
-    assert "saw 4 GPUs" in server.cli("snapshot", "inspect", snapshot["id"], env=fewer).stdout
+    assert "had 4 GPUs" in server.cli("snapshot", "inspect", snapshot["id"], env=fewer).stdout
 
 
 def test_of_supervisors_that_share_a_store_one_warms_up_and_the_others_restore(start, little, tmp_path):

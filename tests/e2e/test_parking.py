@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.gpu import used_gpu_mib
-from support.models import seeded_model
+from support.models import seeded_model, stoker_model
+from support.scarcity import ScarceRam, small_disk
 from support.server import is_running, wait_for, write_config
 from support.streams import Stream
 
@@ -129,15 +130,71 @@ def test_with_no_budget_the_process_falls_back_to_its_snapshot(engine):
     server = engine(settings={"park_memory": 0}, recovery=["snapshot"])
     server.cached_tokens(PROMPT)
     worker = server.ask("park", "chat")
-    assert (places(worker), worker["instances"]) == ({"weights": "disk", "kv": "disk"}, [])
-    assert server.cached_tokens(PROMPT) == 5 * PAGE
+    assert (places(worker), worker["instances"]) == ({"weights": "disk"}, [])
+    assert server.cached_tokens(PROMPT) == 0
     assert server.worker()["last_recovery"]["route"] == "snapshot"
 
 
+@pytest.mark.parametrize("limit", ["park_memory", "the host"])
+def test_a_cache_that_does_not_fit_in_ram_keeps_its_most_recent_prefixes(engine, device, tmp_path, limit):
+    model = stoker_model(seeded_model("tiny-llama" if device == "cpu" else "smollm2-135m"))
+    ram, room = ScarceRam(tmp_path / "meminfo", 1 << 34), 8 * model["page_bytes"]
+    server = engine(
+        device,
+        settings={"park_memory": model["weights_bytes"] + room} if limit == "park_memory" else {},
+        options={"wrapper": ram.wrapper + small_disk(tmp_path / "state/parked", "4k")},
+        recovery=["cold"],
+    )
+    server.wait()
+    server.cli("park", "chat")  # which finds room for the weights
+    prompts = [[20 + i, *PROMPT] for i in range(6)]
+    for prompt in prompts:
+        server.text(prompt)
+    answer = server.text(prompts[-1])
+    if limit == "the host":
+        ram.leave(room * 4 // 3)
+    assert places(server.ask("park", "chat")) == {"weights": "memory", "kv": "memory"}
+    ram.leave(1 << 34)
+    assert (server.cached_tokens(prompts[-1]), server.cached_tokens(prompts[0])) == (5 * PAGE, 0)
+    assert server.text(prompts[-1]) == answer
+
+
+@pytest.mark.parametrize("exec_meanwhile", [False, True])
+def test_a_parked_cache_makes_way_for_another_workers_weights(serving, tiny_engine, tmp_path, exec_meanwhile):
+    model = stoker_model(seeded_model())
+    budget = 2 * model["weights_bytes"] + 2 * model["page_bytes"]
+    options = {"wrapper": small_disk(tmp_path / "state/parked", "4k")}
+    server = serving(dict.fromkeys("ab", tiny_engine), options, park_memory=budget)
+    answer = server.text(PROMPT, model="a")
+    assert places(server.ask("park", "a")) == {"weights": "memory", "kv": "memory"}
+    assert places(server.ask("park", "b")) == places(server.worker("a")) == {"weights": "memory"}
+    if exec_meanwhile:
+        server.cli("reload", "--exec")
+    assert (server.cached_tokens(PROMPT, model="a"), server.text(PROMPT, model="a")) == (0, answer)
+
+
+def test_a_parked_command_on_the_cpu_keeps_its_process_only_without_a_snapshot(serving, little):
+    keys = {"kept": {"recovery": ["cold"]}, "ended": {"recovery": ["parked", "snapshot"]}}
+    server = serving({name: little | own | {"path_prefix": f"/{name}"} for name, own in keys.items()})
+    births = {name: server.get(f"/{name}")["birth"] for name in keys}
+    server.wait(parked=1, name="ended")
+    assert len(server.ask("park", "kept")["instances"]) == 1
+    assert server.ask("park", "ended")["instances"] == []
+    assert "goodbye" in server.cli("logs", "ended").stdout
+    assert {name: server.get(f"/{name}")["birth"] for name in keys} == births
+    assert server.worker("ended")["last_recovery"]["route"] == "snapshot"
+
+
+def test_the_regions_of_a_parked_command_on_the_cpu_wait_on_disk(serving, gpu_program):
+    server = serving({"app": gpu_program(8, 20, device="cpu")})
+    before = server.get()
+    worker = server.ask("park", "app")
+    assert (places(worker), worker["instances"]) == ({"secret": "disk", "count": "disk"}, [])
+    assert server.get() == before | {"count": 2}
+
+
 def test_a_full_disk_leaves_the_worker_serving(engine, tmp_path):
-    (tmp_path / "state/parked").mkdir(parents=True)
-    mount = 'mount -t tmpfs -o size=64k,mode=700 none "$0" && exec "$@"'
-    wrapper = ["unshare", "--mount", "sh", "-c", mount, tmp_path / "state/parked"]
+    wrapper = small_disk(tmp_path / "state/parked")
     server = engine(settings={"park_memory": 0}, options={"wrapper": wrapper}, recovery=["cold"])
     pid, answer = server.wait(), server.text()
     assert "No space left" in server.cli("park", "chat", expect=1).stderr

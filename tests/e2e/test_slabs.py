@@ -2,21 +2,15 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from support.faults import SABOTEUR
 from support.server import wait_for, write_config
+from support.slabs import slab_program
 
 MIB = 1 << 20
-SERVER = Path(__file__).with_name("slab_server.py")
-
-
-def slab_program(mib=30, *arguments, **keys):
-    command = [sys.executable, "-S", SERVER, "${PORT}", str(mib), *arguments]
-    return {"command": command, "ready": "/health", "device": "cuda:0", "slabs": True, "recovery": ["snapshot"]} | keys
 
 
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])

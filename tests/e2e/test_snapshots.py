@@ -13,6 +13,7 @@ import psutil
 import pytest
 import xxhash
 from support.models import make_model
+from support.scarcity import NO_PRIVILEGES, small_disk
 from support.server import is_running, wait_for
 
 SNAPSHOT = {"recovery": ["snapshot"]}
@@ -151,8 +152,7 @@ def test_without_criu_the_service_runs_and_says_so_once(engine):
 
 
 def test_without_privileges_the_other_routes_work(engine):
-    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
-    server = engine(standby=1, parked=1, options={"wrapper": drop})
+    server = engine(standby=1, parked=1, options={"wrapper": NO_PRIVILEGES})
     answer = server.text()
     server.wait(standby=1, parked=1)
     assert server.log().count("without the snapshot route") == 1
@@ -166,10 +166,7 @@ def test_without_privileges_the_other_routes_work(engine):
 
 
 def test_a_full_disk_costs_the_route_and_not_the_service(engine, tmp_path):
-    store = tmp_path / "state/snapshots"
-    store.mkdir(parents=True)
-    mount = 'mount -t tmpfs -o size=64k,mode=700 none "$0" && exec "$@"'
-    server = engine(options={"wrapper": ["unshare", "--mount", "sh", "-c", mount, store]}, **SNAPSHOT)
+    server = engine(options={"wrapper": small_disk(tmp_path / "state/snapshots")}, **SNAPSHOT)
     answer = server.text()
     assert "free" in server.events("snapshot_failed")[0]["message"]
     assert server.kill_worker()["route"] == "cold"

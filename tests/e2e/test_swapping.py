@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.models import seeded_model, stoker_model
 from support.server import wait_for, write_config
+from support.slabs import slab_program
 from support.stand_in import PYTHON_PATH
 from support.streams import Stream
 
@@ -146,6 +147,25 @@ def test_programs_swap_on_a_gpu(on_fake_gpus, fake_host, gpu_program, tmp_path, 
             answer = server.get(f"/{name}")
             assert (answer["birth"], answer["calls"]) == (birth, calls)
             assert fake_host.used_mib() < 520
+
+
+@pytest.mark.parametrize("grown", [False, True])
+def test_programs_with_slabs_swap_on_a_gpu(on_fake_gpus, fake_host, tmp_path, grown):
+    """A program that has grown since its warm-up needs its new size to wake."""
+    workers = {"a": slab_program(30 if grown else 402, path_prefix="/a")}
+    server = on_fake_gpus(workers)
+    if grown:
+        server.get("/a/allocate/372")
+        server.cli("park", "a")
+    server.get("/a/write/cache/a")
+    workers["b"] = slab_program(402, path_prefix="/b")
+    write_config(tmp_path / "stoker.toml", workers)
+    server.cli("reload")
+    server.get("/b/write/cache/b")
+    for name, other in ["ab", "ba", "ab"]:
+        answer = server.get(f"/{name}")
+        assert (answer["cache"], answer["weights"]) == (name, answer["birth"])
+        assert (server.states()[other], fake_host.used_mib()) == ("parked", 402)
 
 
 def test_a_worker_whose_request_outlasts_a_drain_is_not_drained_again_meanwhile(crowd):

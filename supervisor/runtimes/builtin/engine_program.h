@@ -37,6 +37,8 @@ class EngineProgram : public Program {
   std::vector<Extent> used_parts(const RegionHandle& region) const override;
   std::string why_no_move(const Place& target) const override;
   std::unique_ptr<LiveMove> begin_live_move(const std::shared_ptr<Placement>& target) override;
+  bool is_cache(const std::string& region) const override { return region == kKvRegion; }
+  void shrink_cache(uint64_t bytes) override { ledger_of(*memory_)->shrink(bytes / model_.page_bytes); }
   void empty_cache(bool corrupt) override;
   void forget_regions() override;
   void describe(Json& status) const override;

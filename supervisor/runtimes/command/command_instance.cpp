@@ -216,10 +216,27 @@ Task<std::string> CommandInstance::canary() {
   co_return to_text(answer.at(pointer));
 }
 
-void CommandInstance::before_checkpoint() {
-  if (const uint64_t available = available_host_bytes(); checkpoint_bytes() > available)
-    fail("its checkpoint needs {} of RAM, and {} is available", format_bytes(checkpoint_bytes()),
-         format_bytes(available));
+// Its hooks may have freed memory, or its requests have taken more. The driver's figure for the processes may still
+// count what they have detached, and is missing in some containers; what is in use on the whole card is a bound even
+// there.
+Task<> CommandInstance::before_checkpoint() {
+  const Place place = placement().place();
+  if (!place.gpu) co_return;
+  const uint64_t detached = slab_bytes() + placement().resident_bytes();
+  const uint64_t reported = co_await context().host.driver.process_bytes(place.gpu_uuid(), pids());
+  const std::optional<uint64_t> free = co_await context().host.budget.free_bytes(place);
+  checkpoint_bytes = reported == 0 ? usual_checkpoint_bytes() : reported;
+  if (reported > detached) checkpoint_bytes = std::clamp(usual_checkpoint_bytes(), reported - detached, reported);
+  if (free && *free + detached < place.gpu->total_bytes)
+    checkpoint_bytes = std::min(checkpoint_bytes, place.gpu->total_bytes - *free - detached);
+  if (const uint64_t available = available_host_bytes(); checkpoint_bytes > available) {
+    throw Declined(formatted("its checkpoint needs {} of RAM, and {} is available", format_bytes(checkpoint_bytes),
+                             format_bytes(available)));
+  }
+}
+
+Task<> CommandInstance::before_resume() {
+  return program_.require_room(is_checkpointed() ? std::max(checkpoint_bytes, usual_checkpoint_bytes()) : 0);
 }
 
 // A used KV cache may be larger than the host's RAM.
@@ -230,7 +247,6 @@ Task<> CommandInstance::rest() {
 }
 
 Task<> CommandInstance::before_suspend() {
-  if (!context().uses_slabs()) before_checkpoint();  // while the instance can still be ended in good order
   co_await run_hooks(command().before_snapshot, "before_snapshot");
   upstream_->close_connections();
 }

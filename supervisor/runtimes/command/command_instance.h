@@ -38,8 +38,8 @@ class CommandInstance : public ProcessInstance {
   void on_spawned(Sandbox& sandbox, bool restored) override;
   Task<> until_warm() override;
   Task<> before_suspend() override;
-  void before_checkpoint() override;
-  Task<> before_resume() override { return program_.require_room(checkpoint_bytes()); }
+  Task<> before_checkpoint() override;
+  Task<> before_resume() override;
   Task<> after_resume() override;
   Task<std::vector<pid_t>> find_gpu_processes() override;
   Task<std::string> canary() override;
@@ -48,7 +48,8 @@ class CommandInstance : public ProcessInstance {
 
   const CommandConfig& command() const { return program_.command(); }
   std::map<std::string, std::string> environment() const;
-  uint64_t checkpoint_bytes() const { return baseline ? program_.bytes_outside_slabs() : program_.gpu_bytes_; }
+  // By what was measured when the first instance was warm.
+  uint64_t usual_checkpoint_bytes() const { return baseline ? program_.bytes_outside_slabs() : program_.gpu_bytes_; }
   Task<> until_notified();
   Task<> until_answering();
   Task<HttpResponse> call(HttpRequest request, std::string purpose);

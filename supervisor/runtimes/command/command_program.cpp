@@ -107,7 +107,8 @@ Program::Footprint CommandProgram::footprint(const Place& /*place*/) const {
 
 Task<uint64_t> CommandProgram::free_gpu_bytes() {
   if (!context_.gpu()) co_return 0;
-  co_return co_await context_.host.driver.free_bytes(context_.gpu()->uuid);
+  const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(context_.place());
+  co_return free.value_or(0);
 }
 
 // A restore that runs out of GPU memory cannot be tried again, so it is not begun without room.

@@ -35,7 +35,7 @@ class CommandProgram : public Program {
   friend class CommandInstance;
 
   const CommandConfig& command() const { return context_.config.command.value(); }
-  Task<uint64_t> free_gpu_bytes();
+  Task<uint64_t> free_gpu_bytes();  // 0 if the driver cannot tell
   Task<> require_room(uint64_t bytes);
   // What the driver's checkpoint holds of an instance's GPU memory.
   uint64_t bytes_outside_slabs() const { return gpu_bytes_ - std::min(gpu_bytes_, context_.slab_bytes); }

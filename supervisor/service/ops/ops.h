@@ -33,8 +33,8 @@ void require_one_alive(std::vector<Successor>& successors);
 Task<Json> park(Service& service, Command::ParkCause cause);
 // Holds new requests until those in progress have ended. If they do not end in time, it says so.
 Task<std::string> drain(Service& service);
-// Checkpoints the replicas, and ends those that cannot be, and the standbys.
-Task<> take_off_device(Service& service);
+// Checkpoints the replicas, and ends those that cannot be, and the standbys. With `end_all`, no instance is kept.
+Task<> take_off_device(Service& service, bool end_all = false);
 Task<> wake(Service& service);
 
 // migrate.cpp

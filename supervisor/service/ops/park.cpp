@@ -10,9 +10,10 @@ namespace {
 constexpr Duration kQuietWait = std::chrono::seconds(5);  // a shorter wait for room is an ordinary swap
 
 // A replica that cannot be checkpointed is ended, and the wake starts another by the worker's routes.
-Task<> put_to_rest(Service& service, Claim replica) {
+Task<> put_to_rest(Service& service, Claim replica, bool end_it) {
   replica->set_state(Instance::State::kDraining);
   co_await replica->withdraw(Clock::now());
+  if (end_it) co_return co_await replica->end_gracefully();
   try {
     co_await replica->rest();
     replica->role = Instance::Role::kResting;
@@ -57,7 +58,7 @@ Task<Json> park(Service& service, Command::ParkCause cause) {
     phases.end("drain");
     service.state.wanted.awake = true;  // the undo: if a step fails from here on, the worker wakes
     service.enter(Phase::kParking);
-    co_await take_off_device(service);
+    co_await take_off_device(service, memory.parks_to_snapshot());
     phases.end("checkpoint");
     co_await memory.save(Memory::Part::kAll);
     phases.end("copy");
@@ -94,13 +95,16 @@ Task<std::string> drain(Service& service) {
   co_return formatted("{} of its requests had not ended after {}", service.gate.inside(), format_duration(limit));
 }
 
-Task<> take_off_device(Service& service) {
+Task<> take_off_device(Service& service, bool end_all) {
   service.cancel_background();
   const Instances& instances = service.current->instances;
   for (const auto& standby : instances.in_place(Instance::Role::kStandby)) standby->kill();
+  if (end_all) {
+    for (const auto& spare : instances.in_place(Instance::Role::kParked)) spare->kill();
+  }
   std::list<Job> resting;
   for (const auto& replica : instances.in_place(Instance::Role::kActive))
-    resting.emplace_back(put_to_rest(service, Claim(replica)));
+    resting.emplace_back(put_to_rest(service, Claim(replica), end_all));
   for (Job& job : resting) co_await job.join();
 }
 

@@ -24,6 +24,16 @@ TEST(PageLedger, EvictsTheLeastRecentlyUsed) {
   EXPECT_TRUE(ledger->find("a") && !ledger->find("b") && ledger->find("c") && ledger->find("d"));
 }
 
+TEST(PageLedger, ShrinksToTheMostRecentlyUsedAndWhatIsHeld) {
+  const auto ledger = std::make_shared<PageLedger>(0, 5, 4);
+  const PageRefs held = published(ledger, "held");
+  for (const char* key : {"a", "b", "c"}) published(ledger, key);
+  ledger->shrink(2);
+  EXPECT_TRUE(!ledger->find("a") && !ledger->find("b") && ledger->find("c"));
+  ledger->shrink(0);
+  EXPECT_EQ(ledger->occupied(), held.pages());
+}
+
 TEST(PageLedger, ALeaseThatDoesNotFitEvictsNothing) {
   const auto ledger = std::make_shared<PageLedger>(0, 2, 4);
   published(ledger, "a");

@@ -37,7 +37,7 @@ TEST(Remap, EveryMoveOnOneHostIsASwapOfTwo) {
         for (const Gpu& gpu : from.uuid == to.uuid ? std::vector<Gpu>() : gpus) {
           expected.push_back({gpu.uuid, gpu.uuid == from.uuid ? to.uuid : gpu.uuid == to.uuid ? from.uuid : gpu.uuid});
         }
-        EXPECT_EQ(plan_remap(view_of(gpus, from.index), gpus, to), expected);
+        EXPECT_EQ(plan_remap(view_of(gpus, from.index), {gpus}, to), expected);
       }
     }
   }
@@ -51,21 +51,38 @@ TEST(Remap, OnAHostWithSomeOfTheSameGpusEachGetsOneOfItsOwn) {
       std::ranges::shuffle(pool, random);
       return std::vector(pool.begin(), pool.begin() + static_cast<ptrdiff_t>(count));
     };
-    const GpuView view = view_of(draw(1 + random() % 4), 0);
+    const std::vector<Gpu> before = draw(1 + random() % 4);
+    std::vector<std::string> seen = view_of(before, 0).seen;
+    seen.resize(1 + random() % seen.size());
+    const GpuView view = view_on({before}, before[0].uuid, seen);
     std::erase_if(pool, [&view](const Gpu& gpu) { return gpu.uuid == view.own; });
     const std::vector<Gpu> here = draw(4 + random() % 4);
 
-    const GpuView after = remapped(view, plan_remap(view, here, here.front()));
+    GpuView after = remapped(view, plan_remap(view, {here}, here.front()));
+    after.seen.insert(after.seen.end(), after.hidden.begin(), after.hidden.end());
     EXPECT_EQ(after.own, here.front().uuid);
-    EXPECT_EQ(std::set(after.seen.begin(), after.seen.end()).size(), view.seen.size());
+    EXPECT_EQ(std::set(after.seen.begin(), after.seen.end()).size(), before.size());
     for (const std::string& uuid : after.seen) EXPECT_EQ(std::ranges::count(here, uuid, &Gpu::uuid), 1);
   }
 }
 
 TEST(Remap, AGpuThatTheProcessCannotSeeOrTooFewAreRefused) {
   const std::vector<Gpu> gpus = host("a", 2);
-  EXPECT_THROW(plan_remap({"a0", {"a0"}}, gpus, gpus[1]), Error);
-  EXPECT_THROW(plan_remap(view_of(host("b", 4), 0), gpus, gpus[1]), Error);
+  EXPECT_THROW(plan_remap({"a0", {"a0"}}, {gpus}, gpus[1]), Error);
+  EXPECT_THROW(plan_remap(view_of(host("b", 4), 0), {gpus}, gpus[1]), Error);
+  EXPECT_THROW(plan_remap({"b0", {"b0"}, {"b1", "b2"}}, {gpus}, gpus[1]), Error);
+}
+
+TEST(Remap, GpusThatAreHiddenAreListedToo) {
+  const GpuInventory masked{.gpus = host("a", 2), .hidden = {"a2"}};
+  const std::vector<GpuPair> expected{{"a0", "a1"}, {"a1", "a0"}, {"a2", "a2"}};
+  EXPECT_EQ(plan_remap(view_on(masked, "a0", {"a0", "a1"}), masked, masked.gpus[1]), expected);
+}
+
+TEST(Remap, AnOldDriverRestoresOnlyInPlace) {
+  const GpuInventory old{.gpus = host("a", 2), .why_no_remap = "too old"};
+  EXPECT_TRUE(plan_remap(view_of(old.gpus, 0), old, old.gpus[0]).empty());
+  EXPECT_THROW(plan_remap(view_of(old.gpus, 0), old, old.gpus[1]), Error);
 }
 
 constexpr Instant kNow = Instant() + 1h;

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
+#include <functional>
 #include <thread>
 
 #include "base/file.h"
@@ -43,19 +44,22 @@ cu::Result change(Process& process, State from, State to) {
   return process.state.compare_exchange_strong(from, to) ? cu::kSuccess : kIllegalState;
 }
 
-// Empty if the pairs break a rule: every GPU that the process can see is listed, no two go to the same, and each goes
-// to one that is here and, unless its own is not, that the process can see.
+// Empty if the pairs break a rule: the driver is 580 or later, every GPU that the kernel exposed to the process is
+// listed, no two go to the same, and each goes to one that is here. On its own host, none that it sees goes out of
+// sight.
 std::vector<GpuId> remap(const Process& process, std::span<const cu::UuidPair> pairs) {
-  const std::vector<GpuId> seen(process.gpus.begin(), process.gpus.begin() + process.gpu_count);
+  std::vector<GpuId> gpus(process.gpus.begin(), process.gpus.begin() + process.exposed_count);
+  const std::vector<GpuId> seen(gpus.begin(), gpus.begin() + process.gpu_count);
   const std::vector<GpuId> here = host_gpus();
-  const auto has = [](const std::vector<GpuId>& gpus, GpuId gpu) { return std::ranges::count(gpus, gpu) > 0; };
-  if (!pairs.empty() && pairs.size() != seen.size()) return {};
+  const auto has = [](const std::vector<GpuId>& among, GpuId gpu) { return std::ranges::count(among, gpu) > 0; };
+  if (pairs.empty()) return std::ranges::all_of(seen, std::bind_front(has, here)) ? gpus : std::vector<GpuId>();
+  if (pairs.size() != gpus.size() || driver_version() < 580) return {};
   std::vector<GpuId> targets;
-  for (const GpuId from : seen) {
+  for (const GpuId from : gpus) {
     const auto pair = std::ranges::find(pairs, uuid_of(from), &cu::UuidPair::from);
-    if (!pairs.empty() && pair == pairs.end()) return {};
-    const GpuId to = pairs.empty() ? from : id_of(pair->to);
-    if (!has(here, to) || has(targets, to) || (has(here, from) && !has(seen, to))) return {};
+    if (pair == pairs.end()) return {};
+    const GpuId to = id_of(pair->to);
+    if (!has(here, to) || has(targets, to) || (has(here, from) && has(seen, from) && !has(seen, to))) return {};
     targets.push_back(to);
   }
   return targets;
@@ -70,7 +74,12 @@ void initialise_this_process() {
   own_state_fd = make_memfd(process_name().c_str(), sizeof(Process));
   own_state_mapping = Mapping::shared(own_state_fd.get(), sizeof(Process), true);
   own_state = reinterpret_cast<Process*>(own_state_mapping.data());
-  for (const GpuId gpu : visible_gpus()) own_state->gpus.at(own_state->gpu_count++) = gpu;
+  std::vector<GpuId> gpus = visible_gpus();
+  own_state->gpu_count = static_cast<int>(gpus.size());
+  for (const GpuId gpu : host_gpus()) {
+    if (std::ranges::count(gpus, gpu) == 0) gpus.push_back(gpu);
+  }
+  for (const GpuId gpu : gpus) own_state->gpus.at(own_state->exposed_count++) = gpu;
   ::pthread_atfork(nullptr, nullptr, [] { own_state_fd.reset(); });
 }
 
@@ -106,6 +115,7 @@ FAKE_API cu::Result cuCheckpointProcessGetState(int pid, int* state) {
 }
 
 FAKE_API cu::Result cuCheckpointProcessLock(int pid, cu::LockArguments* /*arguments*/) {
+  if (is_mig()) return kNotSupported;
   return with_process(__func__, pid, [](Process& process) { return change(process, kRunning, kLocked); });
 }
 

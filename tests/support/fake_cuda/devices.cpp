@@ -18,6 +18,9 @@ int setting(const char* name, int fallback) {
 
 int gpu_count() { return this_process() != nullptr ? this_process()->gpu_count : 0; }
 
+// As CUDA_VISIBLE_DEVICES and NVML know it.
+std::string uuid_text(GpuId gpu) { return cu::format_uuid(uuid_of(gpu)).replace(0, 3, is_mig() ? "MIG" : "GPU"); }
+
 thread_local int contexts_pushed = 0;
 
 }  // namespace
@@ -46,7 +49,7 @@ std::vector<GpuId> visible_gpus() {
   if (list == nullptr) return here;
   std::vector<GpuId> visible;
   for (const std::string_view name : split(list, ',')) {
-    const auto found = std::ranges::find(here, name, [](GpuId gpu) { return cu::format_uuid(uuid_of(gpu)); });
+    const auto found = std::ranges::find(here, name, uuid_text);
     if (found == here.end()) break;
     visible.push_back(*found);
   }
@@ -54,6 +57,8 @@ std::vector<GpuId> visible_gpus() {
 }
 
 bool has_peer_access() { return setting("FAKE_CUDA_PEERS", 1) != 0; }
+bool is_mig() { return setting("FAKE_CUDA_MIG", 0) != 0; }
+int driver_version() { return setting("FAKE_CUDA_DRIVER", 580); }
 
 cu::Result enter_with_context(const char* call) { return contexts_pushed > 0 ? enter(call) : kInvalidContext; }
 
@@ -70,7 +75,7 @@ FAKE_API cu::Result cuGetErrorString(cu::Result result, const char** text) {
 }
 
 FAKE_API cu::Result cuDriverGetVersion(int* version) {
-  *version = 13000;
+  *version = driver_version() < 580 ? 12080 : 13000;
   return cu::kSuccess;
 }
 
@@ -85,7 +90,7 @@ FAKE_API cu::Result cuDeviceGet(cu::Device* device, int index) {
 }
 
 FAKE_API cu::Result cuDeviceGetName(char* name, int size, cu::Device /*device*/) {
-  std::snprintf(name, size, "Fake GPU");
+  std::snprintf(name, size, "Fake GPU%s", is_mig() ? " MIG 1g.1gb" : "");
   return enter(__func__);
 }
 
@@ -155,7 +160,22 @@ FAKE_API int nvmlInit_v2() { return injected(__func__); }
 FAKE_API const char* nvmlErrorString(int /*result*/) { return "a fake error"; }
 
 FAKE_API int nvmlSystemGetDriverVersion(char* text, unsigned size) {
-  std::snprintf(text, size, "580.0.fake");
+  std::snprintf(text, size, "%d.0.fake", driver_version());
+  return injected(__func__);
+}
+
+FAKE_API int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = host_gpus().size();
+  return injected(__func__);
+}
+
+FAKE_API int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t* device) {
+  *device = host_gpus().at(index);
+  return injected(__func__);
+}
+
+FAKE_API int nvmlDeviceGetUUID(uintptr_t device, char* text, unsigned size) {
+  std::snprintf(text, size, "%s", cu::format_uuid(uuid_of(device)).c_str());
   return injected(__func__);
 }
 
@@ -163,7 +183,7 @@ FAKE_API int nvmlDeviceGetHandleByUUID(const char* uuid, uintptr_t* device) {
   constexpr int kNvmlNotFound = 6;
   for (const GpuId gpu : host_gpus()) {
     *device = gpu;
-    if (cu::format_uuid(uuid_of(gpu)) == uuid) return injected(__func__);
+    if (uuid_text(gpu) == uuid) return injected(__func__);
   }
   return kNvmlNotFound;
 }

@@ -16,6 +16,8 @@
 //
 //   FAKE_CUDA_GPUS     how many GPUs there are (1), each of 1 GiB. A process sees those in CUDA_VISIBLE_DEVICES.
 //   FAKE_CUDA_HOST     a number that goes into their UUIDs, to stand for another host
+//   FAKE_CUDA_DRIVER   the driver's version (580). An older one takes no pairs of UUIDs.
+//   FAKE_CUDA_MIG      1 if each GPU is one MIG instance, which has a UUID of its own kind and no checkpoints
 //   FAKE_CUDA_PEERS    0 if one GPU cannot reach another's memory
 //   FAKE_CUDA_FAULTS   a folder. While it has a file named after a call, that call does what the file says: "hang"
 //                      (until the file goes), "crash" or "fail CODE", each followed by a pid if only the checkpoint
@@ -47,6 +49,8 @@ GpuId id_of(const cu::Uuid& uuid);
 std::vector<GpuId> host_gpus();
 std::vector<GpuId> visible_gpus();
 bool has_peer_access();
+bool is_mig();
+int driver_version();
 
 // Lives in a memfd of the process that it describes, where others reach it through /proc. So, like the real state, it
 // travels in a CRIU image and ends with the process.
@@ -55,7 +59,8 @@ struct Process {
   std::atomic<int> imports;             // handles and mappings of imported memory
   std::atomic<uint64_t> private_bytes;  // from cuMemAlloc, on its first GPU
   int gpu_count;
-  std::array<GpuId, 8> gpus;
+  int exposed_count;
+  std::array<GpuId, 8> gpus;  // those that it can see, and then the others that the kernel exposes
 };
 
 // Memfds are named so that what is in use can be counted from /proc.

@@ -154,15 +154,18 @@ FAKE_API cu::Result cuMemSetAccess(cu::Address address, size_t bytes, const cu::
   });
 }
 
-// The memory is only counted.
+// The memory is only counted, and its size stands for its address.
 FAKE_API cu::Result cuMemAlloc_v2(cu::Address* address, size_t bytes) {
-  *address = 0;
+  *address = bytes;
   if (bytes > free_bytes(this_process()->gpus[0])) return cu::kOutOfMemory;
   this_process()->private_bytes += bytes;
   return enter_with_context(__func__);
 }
 
-FAKE_API cu::Result cuMemFree_v2(cu::Address /*address*/) { return enter_with_context(__func__); }
+FAKE_API cu::Result cuMemFree_v2(cu::Address address) {
+  this_process()->private_bytes -= address;
+  return enter_with_context(__func__);
+}
 
 FAKE_API cu::Result cuIpcGetMemHandle(void* /*handle*/, cu::Address /*address*/) {
   return enter_with_context(__func__);
