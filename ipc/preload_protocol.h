@@ -10,6 +10,14 @@ static const char* const kPreloadedLibrary = "/dev/shm/.stoker/preload.so";
 // A thread asks for this path just before Python's import system lists a folder.
 static const char* const kImportAnnouncement = "/dev/shm/.stoker/importing";
 
+// The init is not told of a call that has this in the place of a folder's descriptor. With an absolute path the kernel
+// ignores that argument.
+static const int kUnreportedFolder = -0x5701ce;
+
+// In this file the processes remember which calls the init has heard of.
+static const char* const kReportedCalls = "/dev/shm/.stoker/reported";
+static const unsigned kReportedCallsBytes = 1 << 20;
+
 // This exists if the program may be copied. The library makes a folder here for each socket that listens through it,
 // named by the socket's inode. Only such a listener may be moved, because a program that bypasses the C library would
 // not be redirected.

@@ -1,5 +1,6 @@
 #include "supervisor/process/access_watcher.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <linux/audit.h>
 #include <linux/filter.h>
@@ -29,6 +30,7 @@ namespace stoker {
 namespace {
 
 constexpr size_t kMaxPaths = 500'000;
+constexpr size_t kUsualPathBytes = 256;
 constexpr int kNone = -1;
 
 // One path among a system call's arguments. The numbers are positions in the argument list.
@@ -88,7 +90,11 @@ std::vector<sock_filter> make_filter() {
                                  load(offsetof(seccomp_data, nr))};
   // The C library's fstat() is newfstatat() with an empty path. It is frequent, and names nothing.
   steps.insert(steps.end(), {skip_unless(BPF_JEQ, SYS_newfstatat, 4), load(offsetof(seccomp_data, args[3])),
-                             skip_unless(BPF_JSET, AT_EMPTY_PATH, 1), allow, notify});
+                             skip_unless(BPF_JSET, AT_EMPTY_PATH, 1), allow, load(offsetof(seccomp_data, nr))});
+  for (const int call : {SYS_newfstatat, SYS_openat, SYS_faccessat, SYS_readlinkat}) {
+    steps.insert(steps.end(), {skip_unless(BPF_JEQ, call, 4), load(offsetof(seccomp_data, args[0])),
+                               skip_unless(BPF_JEQ, kUnreportedFolder, 1), allow, notify});
+  }
   for (const PathArgument& argument : kPathArguments) {
     steps.insert(steps.end(), {skip_unless(BPF_JEQ, argument.call, 1), notify});
   }
@@ -130,7 +136,11 @@ uint8_t how_used(const seccomp_notif& call, const PathArgument& argument) {
 // Empty if the call names nothing, or something of the kernel's own.
 std::string absolute_path(const seccomp_notif& call, const PathArgument& argument) {
   std::array<char, PATH_MAX> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): only what is read is used
-  const std::string_view text = read_memory(static_cast<pid_t>(call.pid), call.data.args[argument.path], buffer);
+  const auto read = [&](size_t bytes) {
+    return read_memory(static_cast<pid_t>(call.pid), call.data.args[argument.path], std::span(buffer).first(bytes));
+  };
+  std::string_view text = read(kUsualPathBytes);
+  if (text.find('\0') == std::string_view::npos) text = read(buffer.size());
   std::string path(text.substr(0, text.find('\0')));
   if (path.empty()) return {};
   if (path.front() != '/') {
@@ -163,10 +173,8 @@ void look_at_path(const std::string& path, Access& access) {
 
 std::string list_names(const std::string& folder) {
   std::string names = "./";
-  std::error_code unreadable;
-  for (fs::directory_iterator entry(folder, unreadable), end; entry != end; entry.increment(unreadable)) {
-    names.append(entry->path().filename()).push_back('/');
-  }
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder.c_str()), ::closedir);
+  while (const dirent* entry = listing ? ::readdir(listing.get()) : nullptr) names.append(entry->d_name).push_back('/');
   return names;
 }
 

@@ -75,8 +75,9 @@ UniqueFd mount_private_folders() {
 void install_preloaded_library(const fs::path& library, bool copyable) {
   fs::create_directories(copyable ? kListenersFolder : kOwnFolder);
   fs::copy_file(library, kPreloadedLibrary);
-  if (::chmod(kOwnFolder, 0755) != 0 || ::chmod(kPreloadedLibrary, 0644) != 0 ||
-      (copyable && ::chmod(kListenersFolder, 01777) != 0)) {
+  const UniqueFd reported = open_file(kReportedCalls, O_WRONLY | O_CREAT);
+  if (::chmod(kOwnFolder, 0755) != 0 || ::chmod(kPreloadedLibrary, 0644) != 0 || ::fchmod(reported.get(), 0666) != 0 ||
+      ::ftruncate(reported.get(), kReportedCallsBytes) != 0 || (copyable && ::chmod(kListenersFolder, 01777) != 0)) {
     fail_errno("cannot prepare {}", kOwnFolder);
   }
 }

@@ -1,5 +1,6 @@
 #include "supervisor/snapshot/dump.h"
 
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "ipc/preload_protocol.h"
 #include "supervisor/async/wait.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/checksum.h"
@@ -60,6 +62,14 @@ void stop_reporting_accesses(const fs::path& image) {
   seccomp.write(image / "seccomp.img");
 }
 
+// A copy maps this file but has no use for what is in it, and holes cost a restore nothing.
+void forget_reported_calls(const UniqueFd& shm) {
+  const UniqueFd folder(::openat(shm.get(), fs::path(kOwnFolder).filename().c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC));
+  const UniqueFd file(
+      ::openat(folder.get(), fs::path(kReportedCalls).filename().c_str(), O_WRONLY | O_NOFOLLOW | O_CLOEXEC));
+  if (file) ::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kReportedCallsBytes);
+}
+
 // What a dump's threads share with its task, and keep if the task is cancelled.
 struct Dump {
   // While the processes live.
@@ -108,6 +118,7 @@ struct Dump {
     fs::remove(image / "stats-dump");
     extract_memory(image);
     stop_reporting_accesses(image);
+    forget_reported_calls(shm);
     manifest.shared_files = save_shared_files(shm, manifest.temporary, image);
     std::error_code left_as_by_a_crash;
     for (const std::string& path : manifest.temporary) fs::remove_all(path, left_as_by_a_crash);

@@ -8,6 +8,7 @@
 #include <cctype>
 #include <map>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "supervisor/snapshot/stamps.h"
@@ -227,6 +228,21 @@ bool is_suspect(const FileStamp& input, const WriteWatcher& writes) {
   return fs::is_directory(input.path, gone) && !holds_code(*now);
 }
 
+std::vector<FileStamp> touched_among(const std::vector<FileStamp>& inputs) {
+  constexpr size_t kBatch = 1000;  // fewer are not worth a thread
+  constexpr int kMostThreads = 4;
+  static const int threads = std::min(usable_cores(), kMostThreads);
+  std::vector<std::vector<FileStamp>> batches((inputs.size() + kBatch - 1) / kBatch);
+  parallel_for(batches.size(), threads, [&](size_t batch, int /*thread*/) {
+    for (size_t i = batch * kBatch; i < std::min(inputs.size(), (batch + 1) * kBatch); ++i) {
+      if (!is_untouched(inputs[i])) batches[batch].push_back(inputs[i]);
+    }
+  });
+  std::vector<FileStamp> touched;
+  for (const std::vector<FileStamp>& batch : batches) touched.insert(touched.end(), batch.begin(), batch.end());
+  return touched;
+}
+
 }  // namespace
 
 bool is_installed(const std::string& path) {
@@ -249,8 +265,7 @@ std::vector<InputChange> find_changes(const std::vector<FileStamp>& inputs, cons
   using By = InputChange::By;
   std::vector<InputChange> changes;
   bool skip_others = only_workers;
-  for (const FileStamp& input : inputs) {
-    if (is_untouched(input)) continue;
+  for (const FileStamp& input : touched_among(inputs)) {
     By by = By::kOthers;
     if (!is_installed(input.path)) {
       if (is_suspect(input, writes)) by = By::kUnknown;

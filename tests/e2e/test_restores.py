@@ -116,6 +116,33 @@ def test_signals_do_not_disturb_a_program_that_is_being_watched(app):
     assert app(code, recovery=["cold"]).get() == 0
 
 
+def test_calls_that_are_reported_only_once_give_the_usual_results_and_miss_nothing(app, folder):
+    (folder / "data/real").mkdir()
+    (folder / "data/real/file").touch()
+    (folder / "data/link").symlink_to("real")
+    code = """
+        import ctypes, itertools, subprocess
+        late = Path("data/late").absolute()
+        print("waiting", late.exists(), late.exists())
+        subprocess.run(["sh", "-c", f"cat {late} {late}; echo text > {late}.new; mv {late}.new {late}"])
+        text = late.exists() and late.read_text()
+
+        def resolved_by(library):
+            library.realpath.restype = ctypes.c_char_p
+            for names in itertools.product(["real", "link", "file", "none", "..", ".", ""], repeat=3):
+                path = os.path.join(os.path.abspath("data"), "/".join(names).lstrip("/")).encode()
+                buffer = ctypes.create_string_buffer(4096)
+                yield library.realpath(path, None) or ctypes.get_errno(), library.realpath(path, buffer), buffer.value
+        ours, usual = (list(resolved_by(ctypes.CDLL(name, use_errno=True))) for name in (None, "libc.so.6"))
+        answer = lambda _: [text, ours == usual]
+    """
+    server = app(code)
+    assert server.get() == ["text\n", True]
+    assert str(folder / "data/late") in server.cli("snapshot", "inspect", server.worker()["snapshot"]).stdout
+    (folder / "data/real/none").touch()
+    wait_for(lambda: "none has appeared" in server.cli("status").stdout, "status to name the file")
+
+
 def test_large_weights_that_are_written_again_unchanged_are_no_new_version(app, folder, tmp_path):
     weights = folder / "data/weights"
     weights.write_bytes(bytes(20 << 20))

@@ -1,6 +1,7 @@
 // Tells the init when Python lists a folder only to find modules there. Other files may then come and go in that folder
 // without making a snapshot stale.
 
+#include <fcntl.h>
 #include <stddef.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,7 +21,7 @@ static int announce_import_listing(const char* event, PyObject* arguments, void*
   const char* caller = name == NULL ? "" : PyUnicode_AsUTF8(name);
   if (caller == NULL) PyErr_Clear();
   for (size_t i = 0; caller != NULL && i < sizeof kFindersOfModules / sizeof kFindersOfModules[0]; ++i) {
-    if (strcmp(caller, kFindersOfModules[i]) == 0) access(kImportAnnouncement, F_OK);
+    if (strcmp(caller, kFindersOfModules[i]) == 0) faccessat(AT_FDCWD, kImportAnnouncement, F_OK, 0);
   }
   return 0;
 }
