@@ -113,7 +113,7 @@ def test_saved_regions_are_counted_shown_verified_and_removed(store):
     assert (details["bytes"], details["region_bytes"]) == (before + 19, 19)
     assert details["saved_regions"] == [{"name": "weights", "device": "cuda:0", "bytes": 19, "writable": False}]
     assert "region weights: 256.0 MiB -> 19 B, saved (cuda:0, read-only)" in store.text("diff", OLD, NEW)
-    assert zstandard.decompress(store.run("export", NEW, "-").stdout, 1 << 20).count(b"/regions/") == 0
+    assert b"/regions/0.bin" in zstandard.decompress(store.run("export", NEW, "-").stdout, 1 << 20)
 
     (store.folder / REGION).write_bytes(b"stands for Weights\n")
     assert b"regions/0.bin does not match its checksum" in store.run("verify", NEW).stdout

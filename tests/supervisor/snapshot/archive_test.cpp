@@ -115,10 +115,13 @@ TEST_F(ArchiveTest, ARegionThatCouldNotBeImportedIsNotExported) {
   EXPECT_ERROR(exported(regions), "impossible region");
 }
 
-TEST_F(ArchiveTest, TheCommandTakesSavedRegionsBeforeLiveOnesAndNoneOfTheEngines) {
+TEST_F(ArchiveTest, TheCommandTakesLiveRegionsBeforeSavedOnesAndNoneOfTheEngines) {
   const fs::path file = folder / "archive";
   const auto regions_exported = [&](const SnapshotStore& store, const std::string& id) {
-    const auto live = [this](const Snapshot& /*snapshot*/) { return std::exchange(regions, {}); };
+    const auto live = [this](const Snapshot& /*snapshot*/) {
+      if (regions.empty()) fail("no supervisor is running");
+      return std::exchange(regions, {});
+    };
     snapshot_cli::export_to({.store = store.folder(), .live_regions = live}, id, file, true);
     const TemporaryFolder empty;
     return import_snapshot(SnapshotStore(empty.path()), open_file(file, O_RDONLY).get(), unwatched)
