@@ -99,14 +99,21 @@ llvm_tool() {
   command -v "$program" || command -v "$venv/bin/$1"
 }
 
-# Versions before 4.2 start, or even pass `criu check`, and then fail to dump a server on a current kernel.
-criu_works() {
-  local version
-  version=$("$1" --version 2>/dev/null | sed -n 's/^Version: //p') && printf '4.2\n%s\n' "$version" | sort -VC
-}
+# The versions of CRIU that the tests of snapshots have passed with. Only these are fetched, or put into packages.
+tested_criu=(4.2 4.2.1)
 
+is_tested_criu() { [[ -n $1 && " ${tested_criu[*]} " == *" $1 "* ]]; }
+
+criu_version() { "$1" --version 2>/dev/null | sed -n 's/^Version: //p'; }
+
+ensure_own_criu() { is_tested_criu "$(criu_version "$root/.deps/criu/criu")" || "$root/tools/get-criu"; }
+
+# The system's own will do, from 4.2 on. Earlier versions start, or even pass `criu check`, and then fail to dump a
+# server on a current kernel.
 ensure_criu() {
-  criu_works "$root/.deps/criu/criu" || PATH=$PATH:/usr/local/sbin:/usr/sbin criu_works criu || "$root/tools/get-criu"
+  local version
+  version=$(PATH=$PATH:/usr/local/sbin:/usr/sbin criu_version criu) || true
+  printf '4.2\n%s\n' "$version" | sort -VC || ensure_own_criu
 }
 
 cuda_tool() { PATH=$PATH:/usr/local/cuda/bin command -v "$1"; }
