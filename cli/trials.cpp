@@ -132,10 +132,11 @@ class Examination {
     return findings_.back().ok;
   }
 
-  // For the supervisor's own reasons, which end in their remedy.
+  // For the supervisor's own reasons, which end in their remedy unless a check was cut short.
   void lack_snapshots(const char* name, const std::string& why) {
     const size_t advice = why.rfind("; ");
-    findings_.push_back({name, false, why.substr(0, advice), why.substr(advice + 2), {Route::kSnapshot}});
+    const std::string fix = advice == std::string::npos ? "try again on a quieter host" : why.substr(advice + 2);
+    findings_.push_back({name, false, why.substr(0, advice), fix, {Route::kSnapshot}});
   }
 
   std::string try_folder(const fs::path& state_folder) {

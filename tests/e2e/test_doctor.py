@@ -57,6 +57,14 @@ def test_a_criu_that_passes_its_own_check_is_still_tried(doctor, tmp_path):
     assert "snapshot" not in routes and "CRIU failed" in checks["criu"]["detail"]
 
 
+def test_a_check_that_is_cut_short_asks_for_another_try(doctor, tmp_path):
+    criu = tmp_path / "criu"
+    criu.write_text("#!/bin/sh\nkill -9 $$\n")
+    criu.chmod(0o755)
+    checks, _ = doctor(NO_GPUS | {"STOKER_CRIU": str(criu)})
+    assert checks["criu"]["fix"].startswith("try again"), checks["criu"]
+
+
 def test_an_old_driver_costs_two_routes(doctor):
     checks, routes = doctor(fake_cuda_environment("before_570"))
     assert routes == ["standby", "cold"]
