@@ -100,7 +100,13 @@ Task<> supervise(Config config, const StateFolder& state, Systemd& systemd, cons
   co_await supervisor.until_shutdown_requested();
 
   systemd.notify("STOPPING=1");
+  // The workers serve on until the clients have left. New ones wait at systemd's socket for the next supervisor.
+  if (supervisor.listener_inherited) server.stop_listening();
+  const Instant deadline = after(settings.drain_timeout);
+  co_await server.drain(deadline);
+  supervisor.host().config.drain_timeout = std::max<Duration>(deadline - Clock::now(), {});
   co_await supervisor.stop_all();
+  server.stop_listening();
   co_await server.drain(after(std::chrono::seconds(1)));  // the last answers are still on their way out
   if (fatal) throw Error(*fatal);
 }

@@ -56,10 +56,14 @@ bool begins_with_health_check(std::string_view input) {
          is_health_check(input.substr(0, space), input.substr(space + 1, end - space - 1));
 }
 
-// False if none has begun to arrive within `patience`, or before the server began to close.
+// False if none has begun to arrive within `patience`. A server that is closing waits only for a client that is
+// probably about to send, whose request would otherwise cross the close and be lost.
 Task<bool> next_request_begins(Stream& client, const ServerContext& service, Duration patience) {
-  const auto stirred = [&] { return !client.input().empty() || client.input_ended() || service.closing; };
-  co_await client.changed().until(stirred, after(patience));
+  const Instant idle_from = after(kShortestDisuse);
+  const auto stirred = [&] { return !client.input().empty() || client.input_ended(); };
+  const auto stirred_or_closing = [&] { return stirred() || service.closing; };
+  co_await client.changed().until(stirred_or_closing, after(patience));
+  if (service.closing) co_await client.changed().until(stirred, idle_from);
   while (service.paused && !begins_with_health_check(client.input()) && !client.broken()) {
     co_await client.changed().wait();
   }
@@ -68,11 +72,12 @@ Task<bool> next_request_begins(Stream& client, const ServerContext& service, Dur
 }
 
 // Gives the reason if the request cannot be handled.
-Task<std::optional<HttpError>> read_request_head(Connection& connection, MessageReader& reader, const Limits& limits) {
+Task<std::optional<HttpError>> read_request_head(Connection& connection, MessageReader& reader,
+                                                 const ServerContext& service) {
   connection.reader = &reader;
   const Finally done([&connection] { connection.reader = nullptr; });
   try {
-    co_await reader.read_head(after(limits.read_timeout));
+    co_await reader.read_head(after(service.limits.read_timeout));
   } catch (const HttpError& error) {
     co_return error;
   }
@@ -82,6 +87,7 @@ Task<std::optional<HttpError>> read_request_head(Connection& connection, Message
     co_return HttpError(400, "an HTTP/1.1 request needs one Host header", "invalid_http");
   }
   if (connection.surplus && !is_health_check(head.method, head.target.substr(0, head.target.find('?')))) {
+    if (service.closing) co_return HttpError(503, "the server is shutting down", "worker_unavailable");
     co_return HttpError(503, "the server has too many connections open (limits.max_connections)",
                         "too_many_connections");
   }
@@ -102,7 +108,7 @@ enum class Afterwards : uint8_t { kNextRequest, kClose, kLinger };
 Task<Afterwards> serve_request(Connection& connection, ServerContext& service) {
   Stream& client = connection.stream;
   MessageReader reader(client, MessageReader::Kind::kRequest, service.limits.max_header_bytes);
-  const std::optional<HttpError> refusal = co_await read_request_head(connection, reader, service.limits);
+  const std::optional<HttpError> refusal = co_await read_request_head(connection, reader, service);
   if (refusal) {
     send_refusal(client, *refusal);
     co_return Afterwards::kLinger;

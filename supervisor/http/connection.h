@@ -8,6 +8,9 @@
 
 namespace stoker {
 
+// A client that has only just connected, or has just been answered, is probably about to send.
+inline constexpr auto kShortestDisuse = std::chrono::seconds(1);
+
 struct Connection {
   enum class Phase : uint8_t {
     kBetweenRequests,  // the last response may still be on its way out
@@ -20,7 +23,7 @@ struct Connection {
   std::string unread() const;
 
   Stream stream;
-  bool surplus = false;  // it is over the limit, so it gets one answer: to a health check, or a refusal
+  bool surplus = false;  // over the limit or too late, it gets one answer: to a health check, or a refusal
   std::function<Task<>(Exchange&)> next_handler;  // if set, it takes the next request in place of the service's
   Phase phase = Phase::kBetweenRequests;
   Instant unused_since = Clock::now();    // kNever from a request's whole head to the end of its response

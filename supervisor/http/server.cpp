@@ -17,8 +17,6 @@ constexpr int kAcceptsPerTurn = 16;
 constexpr size_t kMostSurplus = 256;
 // Descriptors that clients never get, so that recoveries, logs and commands have them: a quarter, up to this many.
 constexpr size_t kMostReserved = 4096;
-// A client that has only just connected, or has just been answered, is probably about to send.
-constexpr auto kShortestDisuse = std::chrono::seconds(1);
 
 // Closes the connection that has gone longest without a request, if it has had none since `time`.
 bool close_one_unused(std::unordered_set<Connection*>& connections, Instant time) {
@@ -63,12 +61,15 @@ void HttpServer::set_limits(const Limits& limits) {
   }
 }
 
-Task<bool> HttpServer::drain(Instant deadline) {
+void HttpServer::stop_listening() {
   accepting_.clear();
   listeners_.clear();
+}
+
+Task<bool> HttpServer::drain(Instant deadline) {
+  co_await sleep_for({});  // for connections that were accepted in this turn
   service_.closing = true;
   notify_clients();
-  co_await sleep_for({});  // for connections that were accepted in this turn
   const auto all_left = [this] { return clients_.empty(); };
   co_return co_await client_left_.until(all_left, deadline);
 }
@@ -129,8 +130,8 @@ Task<> HttpServer::accept_from(int listener) {
 
 // At the limit a newcomer takes the place of a connection that is not in use, so idle clients keep nobody out.
 void HttpServer::admit(Connection& connection) {
-  connection.surplus = clients_.size() >= most_clients_ && !connection.next_handler &&
-                       !close_one_unused(clients_, Clock::now() - kShortestDisuse);
+  connection.surplus = service_.closing || (clients_.size() >= most_clients_ && !connection.next_handler &&
+                                            !close_one_unused(clients_, Clock::now() - kShortestDisuse));
   if (connection.surplus && surplus_.size() >= most_surplus_) close_one_unused(surplus_, kNever);
   (connection.surplus ? surplus_ : clients_).insert(&connection);
 }

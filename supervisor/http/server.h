@@ -35,8 +35,9 @@ class HttpServer {
   // It keeps fewer than `max_connections` if they would leave too few descriptors for the rest of the process.
   void set_limits(const Limits& limits);
 
-  // Closes the listening sockets and idle connections, and waits for the requests in progress. False if some were
-  // left at the deadline.
+  void stop_listening();
+  // Ends each connection after its next response, or once it is idle, and waits for that. False if some were left at
+  // the deadline. New connections get only health checks answered.
   Task<bool> drain(Instant deadline);
 
   // The rest is for passing the server to the program that this process will exec.

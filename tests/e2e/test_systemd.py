@@ -1,9 +1,11 @@
 """Stoker as a service, with the test in systemd's place."""
 
+import json
 import shutil
 import signal
 import socket
 import subprocess
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -61,6 +63,25 @@ def test_an_inherited_socket_replaces_listen_and_survives_a_reload(start, config
     server.process.send_signal(signal.SIGHUP)
     server.wait(active=2)
     assert server.cli("reload").stdout == "unchanged: app\n"
+
+
+def test_a_restart_behind_an_inherited_socket_drops_no_request(start, config):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        old = start("run", "-c", config, wrapper=ACTIVATED, stdin=listener)
+        kept, newcomer = (HTTPConnection(*listener.getsockname(), timeout=PATIENCE_S) for _ in range(2))
+        kept.request("GET", "/")
+        birth = json.load(kept.getresponse())["birth"]
+        kept.request("POST", "/", headers={"Content-Length": "2"})  # it reaches the worker only with its body
+        old.process.terminate()
+        wait_for(lambda: "shutting down" in old.log(), "the shutdown")
+        old.ask("status")  # a turn of its loop later
+        newcomer.request("GET", "/")
+        kept.send(b"{}")
+        last = kept.getresponse()
+        assert (last.status, last.headers["Connection"], json.load(last)["birth"]) == (200, "close", birth)
+        assert old.process.wait(PATIENCE_S) == 0
+        start("run", "-c", config, wrapper=ACTIVATED, stdin=listener)
+        assert json.load(newcomer.getresponse())["birth"] != birth
 
 
 def test_an_inherited_socket_must_be_a_tcp_listener(config, tmp_path):

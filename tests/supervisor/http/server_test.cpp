@@ -355,6 +355,8 @@ TEST_F(HttpServerTest, DrainingClosesTheIdleAndWaitsForTheBusy) {
   RawPeer busy = hold();
   EXPECT_FALSE(run(server.drain(after(10ms))));
   EXPECT_EQ(idle.read(), "");
+  EXPECT_TRUE(has(connect().send("GET /a HTTP/1.1\r\nHost: h\r\n\r\n").read(), "the server is shutting down"));
+  server.stop_listening();
   EXPECT_THROW(connect(), Error);
   held.lock()->end();
   release.notify_all();
