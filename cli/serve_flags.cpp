@@ -50,7 +50,7 @@ Config config_from(const ServeFlags& flags) {
   if (!flags.park_after.empty()) worker.park_after = parse_flag("--park-after", flags.park_after, parse_duration);
   worker.user = flags.user;
   worker.replicas = flags.replicas;
-  if (runs_vllm(flags.command)) apply_vllm_preset(worker, {.ready = !flags.ready.empty()});
+  apply_preset(engine_of(flags.command), worker, {.ready = !flags.ready.empty()});
   complete_worker(worker, flags.spares, config.folder);
   return config;
 }

@@ -83,9 +83,8 @@ void read_command(const Setting& table, WorkerConfig& worker) {
   CommandConfig& command = worker.command.emplace();
   read_keys<CommandConfig>(table, kCommandKeys, command);
   const auto has = [&table](std::string_view key) { return table.find(key) != nullptr; };
-  if (has("preset")) table.find("preset")->parsed([](std::string_view name) { return choose(name, {"vllm"}); });
-  if (has("preset") || runs_vllm(command.argv))
-    apply_vllm_preset(worker, {has("ready"), has("slabs"), has("preset"), has("public_paths")});
+  const KnownEngine engine = has("preset") ? table.find("preset")->parsed(parse_preset) : engine_of(command.argv);
+  apply_preset(engine, worker, {has("ready"), has("slabs"), has("preset"), has("public_paths"), has("retry_safe")});
   if (const Setting* interval = table.find("liveness_interval"); interval != nullptr && command.liveness.empty()) {
     interval->refuse("has no effect without `liveness`");
   }

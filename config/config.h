@@ -68,6 +68,9 @@ struct CanaryConfig {
   bool operator==(const CanaryConfig&) const = default;
 };
 
+// The inference engines whose commands Stoker recognises.
+enum class KnownEngine : uint8_t { kNone, kVllm, kLlamaServer };
+
 // The keys of a worker that runs any program. A `preset` has already been merged in.
 struct CommandConfig {
   Argv argv;
@@ -92,7 +95,8 @@ struct CommandConfig {
   bool slabs = false;                      // its large GPU allocations outlive its processes
 
   // Only a preset sets these.
-  std::string progress_metrics;           // how the names begin of the metrics that each step of the engine changes
+  KnownEngine engine = KnownEngine::kNone;
+  bool repeats_inference = false;         // such requests are sent again, and their streams continued
   std::vector<std::string> served_names;  // the engine's own names for its model
   bool holds_only_cache = false;          // a copy of its snapshot is as good as a replica that has served
 

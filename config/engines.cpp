@@ -1,12 +1,16 @@
 #include "config/engines.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
+
+#include "base/text.h"
+#include "config/keys.h"
 
 namespace stoker {
 namespace {
 
-// The values of a flag, as vLLM's parser reads them: it takes _ for -, and "--flag=value" too.
+// The values of a flag. The engines take _ for -, and vLLM takes "--flag=value" too.
 std::optional<Argv> values_of(const Argv& argv, std::string_view flag) {
   for (auto word = argv.begin(); word != argv.end(); ++word) {
     const size_t equals = word->find('=');
@@ -18,6 +22,14 @@ std::optional<Argv> values_of(const Argv& argv, std::string_view flag) {
                 std::find_if(word + 1, argv.end(), [](const std::string& next) { return next.starts_with('-'); }));
   }
   return std::nullopt;
+}
+
+bool runs_vllm(const Argv& argv) {
+  const auto serves = [](const fs::path& program, const std::string& next) {
+    return program.filename() == "vllm" && next == "serve";
+  };
+  return std::ranges::adjacent_find(argv, serves) != argv.end() ||
+         values_of(argv, "-m") == Argv{"vllm.entrypoints.openai.api_server"};
 }
 
 // Several workers hand each other GPU memory, which a slab does not allow. Sleep mode has an allocator of its own, and
@@ -40,20 +52,24 @@ bool keeps_what_clients_give(const CommandConfig& command) {
   return is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING") || is_set("VLLM_ENABLE_RESPONSES_API_STORE");
 }
 
-Argv served_names(const Argv& argv) {
+Argv vllm_names(const Argv& argv) {
   for (const char* flag : {"--served-model-name", "--model", "serve"}) {
     if (const std::optional<Argv> names = values_of(argv, flag); names && !names->empty()) return *names;
   }
   return {};
 }
 
-// The prompt is shorter than a block of the prefix cache, so every run computes it. Two tokens pass through both the
-// prefill and the decode kernels.
-CanaryConfig vllm_canary(const CommandConfig& command) {
-  HttpRequest request{"POST", "/v1/completions", R"({"prompt":"Once upon a time","max_tokens":2,"temperature":0})"};
+// Every run computes the prompt: it is shorter than a block of vLLM's prefix cache, and llama-server is told to. Two
+// tokens pass through both the prefill and the decode kernels, so the canary is the warm-up too.
+CanaryConfig canary_for(const CommandConfig& command, const std::string& root, const char* key_variable) {
+  const bool llama = command.engine == KnownEngine::kLlamaServer;
+  HttpRequest request{"POST", root + "/v1/completions",
+                      formatted(R"({{"prompt":"Once upon a time","max_tokens":2,"temperature":0{}}})",
+                                llama ? R"(,"cache_prompt":false)" : "")};
   Argv keys = values_of(command.argv, "--api-key").value_or(Argv());
-  if (command.env.contains("VLLM_API_KEY")) keys.push_back(command.env.at("VLLM_API_KEY"));
-  if (!keys.empty()) request.headers.emplace_back("Authorization", "Bearer " + keys.front());
+  if (command.env.contains(key_variable)) keys.push_back(command.env.at(key_variable));
+  if (!keys.empty())
+    request.headers.emplace_back("Authorization", "Bearer " + keys[0].substr(0, llama ? keys[0].find(',') : SIZE_MAX));
   return {.request = request, .pointer = "/choices/0/text", .may_be_refused = true};
 }
 
@@ -75,33 +91,87 @@ void sleep_through_checkpoints(CommandConfig& command, const GivenKeys& given) {
        HttpRequest{"POST", "/wake_up?tags=kv_cache"}, HttpRequest{"POST", "/reset_prefix_cache"}});
 }
 
-}  // namespace
-
-bool runs_vllm(const Argv& argv) {
-  const auto serves = [](const fs::path& program, const std::string& next) {
-    return program.filename() == "vllm" && next == "serve";
-  };
-  return std::ranges::adjacent_find(argv, serves) != argv.end() ||
-         values_of(argv, "-m") == Argv{"vllm.entrypoints.openai.api_server"};
-}
-
 void apply_vllm_preset(WorkerConfig& worker, const GivenKeys& given) {
   CommandConfig& command = worker.command.value();
-  // A wrapper script may not pass arguments on, so they are added only to vLLM's own command line.
-  if (runs_vllm(command.argv)) {
-    if (!values_of(command.argv, "--host")) command.argv.insert(command.argv.end(), {"--host", "127.0.0.1"});
-    if (!values_of(command.argv, "--port")) command.argv.insert(command.argv.end(), {"--port", "${PORT}"});
-    command.served_names = served_names(command.argv);
-  }
+  if (runs_vllm(command.argv)) command.served_names = vllm_names(command.argv);
   command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
-  if (!given.ready) command.ready = {Readiness::Kind::kHttp, "/health"};
-  if (command.liveness.empty()) command.liveness = "/health";
-  if (!command.canary) command.canary = vllm_canary(command);
+  if (!command.canary) command.canary = canary_for(command, "", "VLLM_API_KEY");
   if (!given.slabs)
     command.slabs = may_be_snapshotted(worker) && command.devices.size() <= 1 && !rules_out_slabs(command.argv);
   if (given.preset && !command.slabs) sleep_through_checkpoints(command, given);
-  command.progress_metrics = "vllm:";
   command.holds_only_cache = !keeps_what_clients_give(command);
+}
+
+// Another program may well have the server's path among its arguments, so only these may come before it.
+bool runs_llama_server(const Argv& argv) {
+  constexpr std::array kWrappers{"env", "nice", "ionice", "chrt", "taskset", "numactl", "stdbuf"};
+  const auto is_server = [](const fs::path& word) { return word.filename() == "llama-server"; };
+  if (argv.empty() || is_server(argv.front())) return !argv.empty();
+  return std::ranges::count(kWrappers, fs::path(argv.front()).filename().string()) > 0 &&
+         std::ranges::any_of(argv, is_server);
+}
+
+// The first value of any of these flags, or else that of the variable which llama-server reads in their place.
+std::string llama_option(const CommandConfig& command, std::initializer_list<const char*> flags, const char* variable) {
+  for (const char* flag : runs_llama_server(command.argv) ? flags : std::initializer_list<const char*>()) {
+    if (const std::optional<Argv> values = values_of(command.argv, flag); values && !values->empty())
+      return values->front();
+  }
+  return command.env.contains(variable) ? command.env.at(variable) : "";
+}
+
+Argv llama_names(const CommandConfig& command) {
+  Argv names;
+  const std::string aliases = llama_option(command, {"-a", "--alias"}, "LLAMA_ARG_ALIAS");
+  for (const std::string_view alias : split(aliases, ',')) {
+    if (!trim(alias).empty()) names.emplace_back(trim(alias));
+  }
+  std::string own = llama_option(command, {"-hf", "-hfr", "--hf-repo"}, "LLAMA_ARG_HF_REPO");
+  if (own.empty()) own = fs::path(llama_option(command, {"-m", "--model"}, "LLAMA_ARG_MODEL")).filename();
+  if (names.empty() && !own.empty()) names.push_back(own);
+  return names;
+}
+
+}  // namespace
+
+KnownEngine engine_of(const Argv& argv) {
+  if (runs_vllm(argv)) return KnownEngine::kVllm;
+  return runs_llama_server(argv) ? KnownEngine::kLlamaServer : KnownEngine::kNone;
+}
+
+KnownEngine parse_preset(std::string_view name) {
+  return choose(name, {"vllm", "llama-server"}) == 0 ? KnownEngine::kVllm : KnownEngine::kLlamaServer;
+}
+
+void apply_preset(KnownEngine engine, WorkerConfig& worker, const GivenKeys& given) {
+  if (engine == KnownEngine::kNone) return;
+  CommandConfig& command = worker.command.value();
+  command.engine = engine;
+  command.repeats_inference = command.retry_safe || !given.retry_safe;
+  // A wrapper script may not pass arguments on, so they are added only to the engine's own command line.
+  if (engine_of(command.argv) == engine) {
+    if (!values_of(command.argv, "--host")) command.argv.insert(command.argv.end(), {"--host", "127.0.0.1"});
+    if (!values_of(command.argv, "--port")) command.argv.insert(command.argv.end(), {"--port", "${PORT}"});
+  }
+  std::string root;
+  if (engine == KnownEngine::kVllm) {
+    apply_vllm_preset(worker, given);
+  } else {
+    root = llama_option(command, {"--api-prefix"}, "LLAMA_ARG_API_PREFIX");
+    command.served_names = llama_names(command);
+    if (!command.canary) command.canary = canary_for(command, root, "LLAMA_API_KEY");
+  }
+  if (!given.ready) command.ready = {Readiness::Kind::kHttp, root + "/health"};
+  if (command.liveness.empty()) command.liveness = root + "/health";
+}
+
+bool is_inference(std::string_view method, std::string_view path) {
+  constexpr std::array kEndings{"/completions", "/completion",     "/responses",    "/messages", "/count_tokens",
+                                "/embeddings",  "/embedding",      "/embed",        "/pooling",  "/classify",
+                                "/score",       "/rerank",         "/reranking",    "/infill",   "/tokenize",
+                                "/detokenize",  "/transcriptions", "/translations", "/generate", "/invocations"};
+  const auto ends_path = [path](std::string_view ending) { return path.ends_with(ending); };
+  return method == "GET" || (method == "POST" && std::ranges::any_of(kEndings, ends_path));
 }
 
 }  // namespace stoker

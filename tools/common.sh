@@ -123,6 +123,8 @@ ensure_cutlass() {
   ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-cutlass"
 }
 
+ensure_llama_server() { ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-llama-server"; }
+
 ensure_xgrammar() { ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-xgrammar"; }
 
 # configure FOLDER [CMAKE_OPTION...]

@@ -41,6 +41,8 @@ class BodyBudget {
   Task<Share> take(uint64_t bytes, Instant deadline);
 
   uint64_t used_bytes() const { return used_bytes_; }
+  // What is kept only in case of a death may stay while this holds, so that it never keeps a new body out.
+  bool is_half_free() const { return used_bytes_ <= total_bytes_ / 2; }
   size_t waiting() const { return waiters_.size(); }
 
  private:

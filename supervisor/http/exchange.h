@@ -22,6 +22,7 @@
 namespace stoker {
 
 class Exchange;
+class StreamJournal;
 
 // What a server's connections share. It outlives them.
 struct ServerContext {
@@ -106,6 +107,8 @@ class Exchange {
   };
   Notes notes;
   Demand demand;
+  // If this is set, the whole body must have been peeked at, and the proxy keeps it while the stream can be continued.
+  std::shared_ptr<StreamJournal> journal;
 
   // Calls `keep` with the response's body when that has ended, unless it is empty, compressed or over `max_bytes`.
   void keep_response(size_t max_bytes, std::function<void(std::string body)> keep) {

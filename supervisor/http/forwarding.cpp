@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/text.h"
+#include "supervisor/http/stream_journal.h"
 
 namespace stoker {
 namespace {
@@ -35,7 +36,7 @@ Headers headers_for_program(const Exchange& exchange, std::string_view prefix, u
   std::string outer_prefix;
   for (auto& header : end_to_end(exchange.headers())) {
     const std::string name = to_lower(header.first);
-    if (std::ranges::count(exchange.notes.own_headers, name) > 0) continue;
+    if (std::ranges::count(exchange.notes.own_headers, name) > 0 || name == kJournalHeader) continue;
     if (!exchange.notes.from_trusted_proxy && describes_the_client(name)) continue;
     if (name == "x-forwarded-for") {
       clients += header.second + ", ";

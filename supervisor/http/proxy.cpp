@@ -4,6 +4,7 @@
 #include "supervisor/http/event_stream.h"
 #include "supervisor/http/forwarding.h"
 #include "supervisor/http/pool.h"
+#include "supervisor/http/stream_journal.h"
 #include "supervisor/http/tunnel.h"
 
 namespace stoker {
@@ -20,13 +21,14 @@ bool asks_for_websocket(const MessageHead& request) {
   return request.upgrade && header_tokens(request.headers, "Upgrade").contains("websocket");
 }
 
-std::string upstream_head(const MessageHead& request, std::string_view target, const Headers& headers) {
+std::string upstream_head(const MessageHead& request, std::string_view target, const Headers& headers,
+                          std::optional<uint64_t> body_bytes) {
   std::string head = request_line(request.method, target);
   for (const auto& [name, value] : headers) append_header(head, name, value);
-  if (request.chunked) {
+  if (body_bytes) {
+    append_header(head, "Content-Length", std::to_string(*body_bytes));
+  } else if (request.chunked) {
     append_header(head, "Transfer-Encoding", "chunked");
-  } else if (request.content_length) {
-    append_header(head, "Content-Length", std::to_string(*request.content_length));
   }
   if (asks_for_websocket(request)) head += "Connection: Upgrade\r\nUpgrade: websocket\r\n";
   return head + "\r\n";
@@ -47,9 +49,13 @@ class Relay {
 
   Task<Forwarded> run() {
     if (exchange_.body_taken_) fail("cannot forward {}: its body has been read", exchange_.path());
-    program_.queue(
-        upstream_head(request(), forwarding_.target, headers_for_program(exchange_, forwarding_.prefix, port_)));
-    sending_ = send_body();
+    Headers headers = headers_for_program(exchange_, forwarding_.prefix, port_);
+    if (journal_) {
+      sending_ = send_with_journal(std::move(headers), journal_->begin_delivery(*exchange_.body_));
+    } else {
+      program_.queue(upstream_head(request(), forwarding_.target, headers, request().content_length));
+      sending_ = send_body();
+    }
     sending_.start();
     std::string reason;
     try {
@@ -61,7 +67,11 @@ class Relay {
     if (exchange_.sends_events_) exchange_.write(events_.separator());
     if (client_fault_) std::rethrow_exception(client_fault_);
     Outcome outcome = exchange_.body_taken_ ? Outcome::kSpent : Outcome::kUnanswered;
-    if (exchange_.begun()) outcome = Outcome::kCutShort;
+    if (exchange_.begun()) outcome = can_continue() ? Outcome::kInterrupted : Outcome::kCutShort;
+    if (journal_ && journal_->complete()) {
+      exchange_.end();
+      outcome = Outcome::kAnswered;
+    }
     co_return Forwarded{outcome, std::move(reason)};
   }
 
@@ -74,10 +84,13 @@ class Relay {
  private:
   const MessageHead& request() const { return exchange_.reader_.head(); }
 
+  bool can_continue() const { return journal_ && journal_->can_continue() && !exchange_.body_taken_; }
+
   // Whether the part of the body that is in memory may stay there. It takes a share of the budget if it needs one.
   bool keeps_body() {
-    if (!forwarding_.keep_body || exchange_.body_taken_ || exchange_.begun()) return false;
+    if (!forwarding_.keep_body || exchange_.body_taken_ || (exchange_.begun() && !can_continue())) return false;
     const uint64_t bytes = exchange_.body_->size();
+    if (bytes > kSmallBodyBytes && !exchange_.service_.bodies.is_half_free()) return false;
     if (bytes <= std::max(kSmallBodyBytes, exchange_.share_.bytes())) return true;
     if (bytes > kKeptBodyBytes) return false;
     exchange_.share_ =
@@ -108,6 +121,26 @@ class Relay {
       client_fault_ = std::current_exception();
       program_.abort();
     }
+  }
+
+  // The journal's members go before the brace that ends the body.
+  Task<> send_with_journal(Headers headers, StreamJournal::Additions additions) {
+    const std::string_view start = std::string_view(*exchange_.body_).substr(0, exchange_.body_->rfind('}'));
+    additions.members += '}';
+    std::ranges::move(additions.headers, std::back_inserter(headers));
+    program_.queue(upstream_head(request(), forwarding_.target, headers, start.size() + additions.members.size()));
+    size_t sent_bytes = 0;
+    for (; start.size() - sent_bytes > kSentPieceBytes && !program_.broken(); sent_bytes += kSentPieceBytes) {
+      program_.queue(start.substr(sent_bytes, kSentPieceBytes));
+      program_.flush();
+      co_await program_.drained(0);
+      co_await exchange_.service_.bulk_turns.wait();
+    }
+    program_.queue(start.substr(sent_bytes, kSentPieceBytes));
+    program_.queue(additions.members);
+    program_.flush();
+    co_await program_.drained(0);
+    if (!keeps_body()) exchange_.release_body();
   }
 
   void send_piece(std::string_view bytes, bool last) {
@@ -141,17 +174,35 @@ class Relay {
     co_await run_tunnel(exchange_.client_, program_, idleness);
   }
 
+  void begin_response(const MessageHead& head) {
+    if (!exchange_.begun()) {
+      exchange_.queue_head(head.status, headers_for_client(), head.chunked ? std::nullopt : head.content_length);
+    } else if (head.status != 200 || media_type(head.headers) != kEventStream) {
+      journal_->give_up();
+      fail("the successor answered {} to the stream's request", head.status);
+    }
+    if (!exchange_.sends_events_) journal_.reset();
+    if (sending_.done() && !can_continue()) exchange_.release_body();
+  }
+
+  void apply_journal(std::string& piece) {
+    if (!journal_) return;
+    journal_->filter(piece);
+    journal_->pay(exchange_.service_.bodies);
+    if (sending_.done() && !journal_->can_continue()) exchange_.release_body();
+  }
+
   Task<> pass_response() {
     co_await response_.read_head(kNever);
     const MessageHead& head = response_.head();
     if (head.status == kSwitchingProtocols) co_return co_await pass_websocket();
 
-    exchange_.queue_head(head.status, headers_for_client(), head.chunked ? std::nullopt : head.content_length);
-    if (sending_.done()) exchange_.release_body();
+    begin_response(head);
     std::string piece;
     response_.take_body(piece);
     const bool ends_by_closing = !head.chunked && !head.content_length && !response_.arrived();
     while (!response_.done()) {
+      apply_journal(piece);
       if (exchange_.sends_events_) events_.filter(piece);
       exchange_.write(piece);
       piece.clear();
@@ -159,6 +210,8 @@ class Relay {
       co_await response_.read_body(piece, kNever);
     }
     if (ends_by_closing && forwarding_.program_died && forwarding_.program_died()) fail("the program ended");
+    apply_journal(piece);
+    if (journal_) piece += journal_->held();
     exchange_.queue_body(events_.held());
     exchange_.queue_body(piece);
     exchange_.end();
@@ -168,6 +221,7 @@ class Relay {
   Stream& program_;
   uint16_t port_;
   const Forwarding& forwarding_;
+  std::shared_ptr<StreamJournal> journal_ = exchange_.journal;
   MessageReader response_;
   EventStreamBuffer events_;
   std::exception_ptr client_fault_;

@@ -16,6 +16,7 @@ struct Forwarded {
     kUndelivered,  // the program saw none of the request: it can be forwarded again
     kUnanswered,   // the program may have acted on it; if that is safe, it can be forwarded again
     kSpent,        // likewise unanswered, but the body was not kept: respond with an error
+    kInterrupted,  // a stream had begun, and its journal lets it be forwarded again
     kCutShort,     // the response had begun: throw an HttpError, which ends an event stream and breaks any other
   };
 

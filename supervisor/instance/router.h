@@ -17,6 +17,8 @@ class Router {
   virtual Task<Json> serve(Exchange& exchange, Instant arrived, Json journal) = 0;
   // Lets go of every request that is not in the hands of a program.
   virtual void release_requests() = 0;
+  // The instances to come will be made from other files, so they cannot continue an answer.
+  virtual void files_changed() { release_requests(); }
 
   // Grows when useful work is done, which tells a crash from a crash loop.
   virtual uint64_t progress() const = 0;

@@ -7,7 +7,7 @@
 
 namespace stoker {
 
-// The requests that were unanswered when an instance died, by their fingerprints, since a client may send one again
+// The requests that were unfinished when an instance died, by their fingerprints, since a client may send one again
 // and again. A conviction lasts a minute, and a suspicion an hour, since a
 // recovery may be slow. It does no I/O.
 class Suspects {

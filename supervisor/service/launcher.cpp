@@ -156,7 +156,7 @@ Task<> Launcher::get_ready(Attempt& attempt) {
     if (!alone)
       fail_input("{}; run `stoker restart {}` to use the files as they are now", changed, context_.config.name);
     log_warning("{}: {}; loading its files again", context_.config.name, changed);
-    router_.release_requests();
+    router_.files_changed();
     reset();
   }
   co_await prepare();

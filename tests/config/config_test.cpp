@@ -178,7 +178,8 @@ TEST(Config, AnErrorNamesFileLineAndKey) {
        "s.toml:3: workers.a.warmup[0].headers.A: must be one line"},
       {kCommand, "after_restore = [{command = [\"p\"], path = \"/\"}]",
        "s.toml:3: workers.a.after_restore[0].path: a hook is a command or a request"},
-      {kCommand, "preset = \"vlm\"", R"(s.toml:3: workers.a.preset: "vlm" is not one of vllm; did you mean "vllm"?)"},
+      {kCommand, "preset = \"vlm\"",
+       R"(s.toml:3: workers.a.preset: "vlm" is not one of vllm, llama-server; did you mean "vllm"?)"},
       {kCommand, "models = [\"b\"]\n[workers.b]\nmodel = \"m\"",
        "s.toml:3: workers.a.models: \"b\" already selects the worker b"},
       {"[workers.a]\n", "command = \"p --flag\"", "s.toml:2: workers.a.command: must be a list"},
@@ -263,6 +264,28 @@ TEST(Config, VllmGetsNoSlabsWhereItMayShareGpuMemory) {
   for (const std::string flag : {"-tp=2", "--tensor_parallel_size=4", "--config=f.yaml", "--kv-transfer-config={}"})
     EXPECT_FALSE(command_of(R"(command = ["vllm", "serve", "m", ")" + flag + "\"]").slabs) << flag;
   EXPECT_TRUE(command_of(R"(command = ["vllm", "serve", "m", "-tp", "1"])").slabs);
+}
+
+TEST(Config, LlamaServerIsRecognisedAndGivenWhatItLacks) {
+  const CommandConfig plain = command_of(R"(command = ["bin/llama-server", "-m", "a/b.gguf", "--api-key", "k,l"])");
+  EXPECT_EQ(join(plain.argv, " "), "bin/llama-server -m a/b.gguf --api-key k,l --host 127.0.0.1 --port ${PORT}");
+  EXPECT_EQ(plain.served_names, Argv{"b.gguf"});
+  EXPECT_EQ(plain.canary->request.headers.front().second, "Bearer k");
+  EXPECT_TRUE(plain.ready.text == "/health" && plain.liveness == "/health" && plain.repeats_inference);
+
+  const CommandConfig own = command_of(R"(command = ["nice", "llama-server", "-a", "x, y", "--api-prefix", "/p"]
+retry_safe = false)");
+  EXPECT_EQ(own.served_names, (Argv{"x", "y"}));
+  EXPECT_TRUE(own.ready.text == "/p/health" && own.canary->request.path == "/p/v1/completions");
+  EXPECT_FALSE(own.repeats_inference);
+  EXPECT_EQ(command_of(R"(command = ["llama-server", "-hf", "org/m:Q4_0"])").served_names, Argv{"org/m:Q4_0"});
+}
+
+TEST(Config, AProgramThatOnlyNamesLlamaServerKeepsItsArguments) {
+  const std::string keys = R"(command = ["python", "-m", "proxy", "--backend", "bin/llama-server"])";
+  EXPECT_EQ(command_of(keys).engine, KnownEngine::kNone);
+  const CommandConfig preset = command_of(keys + "\npreset = \"llama-server\"");
+  EXPECT_TRUE(preset.engine == KnownEngine::kLlamaServer && preset.argv.size() == 5 && preset.served_names.empty());
 }
 
 TEST(Flags, ListenAddresses) {

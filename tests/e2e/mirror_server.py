@@ -65,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Connection", "close")
         self.end_headers()
+        if b"slow poison" in request:
+            self.wfile.write(EVENT)
         if b"poison" in request:
             os.kill(os.getpid(), signal.SIGKILL)
         self.wfile.write(EVENT + EVENT[:20])

@@ -11,7 +11,7 @@ from support.server import wait_for
 
 
 def error_code(response):
-    return json.loads(response.text.removeprefix("data: "))["error"]["code"]
+    return json.loads(response.text.strip().splitlines()[-1].removeprefix("data: "))["error"]["code"]
 
 
 def test_a_prompt_that_gets_the_engine_killed_is_refused(engine):
@@ -24,10 +24,11 @@ def test_a_prompt_that_gets_the_engine_killed_is_refused(engine):
     assert server.worker()["deaths"] == 5  # one that anybody could have caused, two for suspicion, two on trial
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_repeats_a_killing_request_does_not_fail_the_program(serving, mirror, stream):
+@pytest.mark.parametrize(("stream", "prompt"), [(False, "poison"), (True, "poison"), (True, "slow poison")])
+def test_a_client_that_repeats_a_killing_request_does_not_fail_the_program(serving, mirror, stream, prompt):
+    """Slow poison kills after the first event."""
     server = serving({"app": mirror(restart_limit=3, restart_backoff="1ms")})
-    codes = [error_code(server.http.post("/", json={"prompt": "poison", "stream": stream})) for _ in range(8)]
+    codes = [error_code(server.http.post("/", json={"prompt": prompt, "stream": stream})) for _ in range(8)]
     assert codes == ["worker_fault"] * 2 + ["request_kills_worker"] * 6
     assert server.http.post("/", content="food").status_code == 200
     assert server.worker()["deaths"] == 3
@@ -64,7 +65,7 @@ def test_vllms_preset_replaces_only_an_engine_that_hangs(serving, mirror, tmp_pa
     keys = mirror(preset="vllm", stall_timeout="500ms", public_paths=["/wait"], env={"ENGINE": condition})
     server = serving({"app": keys})
     with ThreadPoolExecutor() as pool:
-        asking = pool.submit(server.http.get, "/wait")
+        asking = pool.submit(server.http.post, "/wait")
         if condition == "hung":
             assert "it hung" in server.cause_of(asking.result().text)
         else:

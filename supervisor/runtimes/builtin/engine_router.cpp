@@ -89,6 +89,7 @@ Task<Json> EngineRouter::serve(Exchange& exchange, Instant arrived, Json journal
   if (journal.contains("request")) {
     id = take_over(journal, client);
   } else {
+    if (exchange.begun()) throw HttpError(503, "a command began this stream; send it again", "worker_unavailable");
     refuse_if_convicted(suspects_, fingerprint);
     Parse source;
     source.path = exchange.path();

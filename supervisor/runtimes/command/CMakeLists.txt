@@ -1,3 +1,4 @@
 stoker_library(stoker_command_program
-  SOURCES command_instance.cpp command_program.cpp command_router.cpp hang_watch.cpp port.cpp program_files.cpp
+  SOURCES command_instance.cpp command_program.cpp command_router.cpp hang_watch.cpp llama_journal.cpp
+          plugins.cpp port.cpp program_files.cpp
   PUBLIC stoker_process_instance)

@@ -15,6 +15,7 @@
 #include "supervisor/instance/process_state.h"
 #include "supervisor/process/run_program.h"
 #include "supervisor/runtimes/command/hang_watch.h"
+#include "supervisor/runtimes/command/plugins.h"
 #include "supervisor/runtimes/command/program_files.h"
 #include "supervisor/snapshot/reseed.h"
 
@@ -94,11 +95,8 @@ Launch CommandInstance::prepare_launch() {
   launch.readable = program_.files();
   launch.watched = is_watched(context().config);
   launch.copyable = may_be_snapshotted(context().config);
-  if (context().uses_slabs()) {
-    const char* inherited = std::getenv("LD_PRELOAD");
-    std::string& preloaded = launch.env.try_emplace("LD_PRELOAD", inherited != nullptr ? inherited : "").first->second;
-    preloaded += (preloaded.empty() ? "" : ":") + own_program("stoker-slabs.so").string();
-  }
+  if (context().uses_slabs()) append_to_list(launch.env, "LD_PRELOAD", ':', own_program("stoker-slabs.so"));
+  add_plugin(command(), launch.env);
   for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
   if (command().ready.kind == Readiness::Kind::kNotify) {
     notify_name_ = formatted("stoker-notify-{:016x}", random_u64());
@@ -116,7 +114,7 @@ void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool restored) {
 
 void CommandInstance::begin_probing() {
   if (!command().liveness.empty()) liveness_ = Job(probe_liveness());
-  if (!command().progress_metrics.empty()) watchdog_ = Job(watch_for_hang());
+  if (command().engine != KnownEngine::kNone) watchdog_ = Job(watch_for_hang());
 }
 
 void CommandInstance::on_line(const std::string& line) {
@@ -352,10 +350,9 @@ Task<> CommandInstance::probe_liveness() {
 
 Task<> CommandInstance::watch_for_hang() {
   const auto has_work = [this] { return state() == State::kReady && requests_ > 0; };
-  Task<> watching = until_hung(port_, context().config, has_work);
-  co_await watching;
-  die(formatted("it hung: with requests waiting, its metrics stood still and a probe got no answer in {}",
-                format_duration(context().config.stall_timeout)));
+  const WatchedEngine engine{port_, context().config, has_work, [this] { return pids(); }};
+  const std::string evidence = co_await until_hung(engine);
+  die("it hung: with requests waiting, " + evidence);
 }
 
 Json CommandInstance::serialize(const KeepFd& keep) const {

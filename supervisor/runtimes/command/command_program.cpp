@@ -85,6 +85,7 @@ Identity CommandProgram::identity() const {
   Identity identity = common_identity();
   identity["command"] = to_text(Json(command().argv));
   if (context_.uses_slabs()) identity["slabs"] = "on";
+  if (command().repeats_inference) identity["plug-in"] = "on";
   identity["cwd"] = command().cwd;
   identity["env (hashed)"] = hash_text(to_text(Json(command().env))).hex();
   identity["warm-up (hashed)"] = digest_of_preparation(command());

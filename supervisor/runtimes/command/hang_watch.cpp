@@ -1,5 +1,7 @@
 #include "supervisor/runtimes/command/hang_watch.h"
 
+#include <ctime>
+
 #include "base/text.h"
 #include "supervisor/async/wait.h"
 #include "supervisor/http/client.h"
@@ -23,26 +25,67 @@ Task<std::string> read_progress(uint16_t port, const WorkerConfig& config) {
   std::string samples;
   if (!response) co_return samples;
   for (const std::string_view line : split(response->body, '\n')) {
-    if (line.starts_with(config.command->progress_metrics)) samples += line;
+    if (line.starts_with("vllm:")) samples += line;
   }
   co_return samples;
 }
 
-}  // namespace
-
-Task<> until_hung(const Port& port, const WorkerConfig& config, std::function<bool()> has_work) {
+// A busy vLLM moves its metrics, and one that only waits for a slow client answers a request of Stoker's own.
+Task<std::string> until_vllm_hangs(const WatchedEngine& engine) {
+  const WorkerConfig& config = engine.config;
   std::string before;
   while (true) {
     co_await sleep_for(config.stall_timeout);
     std::string now;
-    if (has_work()) now = co_await read_progress(port.number(), config);
+    if (engine.has_work()) now = co_await read_progress(engine.port.number(), config);
     if (now != std::exchange(before, now) || now.empty()) continue;
     const HttpRequest probe = config.command->canary.value().request;
-    const std::optional<HttpResponse> answer = co_await try_request(port.number(), probe, config.stall_timeout);
+    const std::optional<HttpResponse> answer = co_await try_request(engine.port.number(), probe, config.stall_timeout);
     if (answer) continue;
-    now = co_await read_progress(port.number(), config);
-    if (now == before && has_work()) co_return;
+    now = co_await read_progress(engine.port.number(), config);
+    if (now == before && engine.has_work())
+      co_return "its metrics stood still and a probe got no answer in " + format_duration(config.stall_timeout);
   }
+}
+
+Duration cpu_time(const std::vector<pid_t>& pids) {
+  Duration sum{};
+  for (const pid_t pid : pids) {
+    clockid_t clock{};
+    timespec time{};
+    if (::clock_getcpuclockid(pid, &clock) == 0 && ::clock_gettime(clock, &time) == 0)
+      sum += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+  return sum;
+}
+
+// llama-server answers /slots between two steps. One step through a long prompt can take minutes on a CPU, so a server
+// that is using the processor gets as long as a start does.
+Task<std::string> until_llama_server_hangs(const WatchedEngine& engine) {
+  const WorkerConfig& config = engine.config;
+  const HttpRequest& canary = config.command->canary.value().request;
+  const HttpRequest probe{.path = canary.path.substr(0, canary.path.find("/v1/")) + "/slots",
+                          .headers = canary.headers};
+  for (Instant heard = Clock::now();;) {
+    co_await sleep_for(config.stall_timeout);
+    const Duration before = cpu_time(engine.pids());
+    std::optional<HttpResponse> answer;
+    if (engine.has_work()) answer = co_await try_request(engine.port.number(), probe, config.stall_timeout);
+    if (answer || !engine.has_work()) {
+      heard = Clock::now();
+    } else if (cpu_time(engine.pids()) - before < config.stall_timeout / 100) {
+      co_return "it used no processor time and finished no step in " + format_duration(config.stall_timeout);
+    } else if (Clock::now() - heard > config.start_timeout) {
+      co_return "it finished no step in " + format_duration(config.start_timeout);
+    }
+  }
+}
+
+}  // namespace
+
+Task<std::string> until_hung(const WatchedEngine& engine) {
+  return engine.config.command->engine == KnownEngine::kVllm ? until_vllm_hangs(engine)
+                                                             : until_llama_server_hangs(engine);
 }
 
 }  // namespace stoker

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
 
 #include "config/config.h"
@@ -8,9 +10,15 @@
 
 namespace stoker {
 
-// Ends when the engine behind a program's HTTP server has hung, which a liveness path does not show. That is when it
-// has work, its `progress_metrics` stand still for two stall_timeouts, and during the second a request of Stoker's own
-// gets no answer. A busy engine moves its metrics, and one that only waits for a slow client answers the request.
-Task<> until_hung(const Port& port, const WorkerConfig& config, std::function<bool()> has_work);
+struct WatchedEngine {
+  const Port& port;
+  const WorkerConfig& config;
+  std::function<bool()> has_work;
+  std::function<std::vector<pid_t>()> pids;
+};
+
+// Ends when the recognised engine behind a program's HTTP server has hung, which its /health does not show. Gives the
+// evidence.
+Task<std::string> until_hung(const WatchedEngine& engine);
 
 }  // namespace stoker

@@ -1,0 +1,27 @@
+#include "supervisor/runtimes/command/plugins.h"
+
+#include <cstdlib>
+
+#include "base/install.h"
+
+namespace stoker {
+
+void append_to_list(std::map<std::string, std::string>& env, const char* name, char separator,
+                    const std::string& entry) {
+  const char* inherited = std::getenv(name);
+  std::string& list = env.try_emplace(name, inherited != nullptr ? inherited : "").first->second;
+  if (!list.empty()) list += separator;
+  list += entry;
+}
+
+void add_plugin(const CommandConfig& command, std::map<std::string, std::string>& env) {
+  if (!command.repeats_inference) return;
+  if (command.engine == KnownEngine::kLlamaServer)
+    return append_to_list(env, "LD_PRELOAD", ':', own_program("stoker-llama.so"));
+  append_to_list(env, "PYTHONPATH", ':', own_program("vllm-plugin"));
+  // vLLM loads every plug-in, unless this variable names some.
+  if (env.contains("VLLM_PLUGINS") || std::getenv("VLLM_PLUGINS") != nullptr)
+    append_to_list(env, "VLLM_PLUGINS", ',', "stoker");
+}
+
+}  // namespace stoker
