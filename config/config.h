@@ -92,7 +92,7 @@ struct CommandConfig {
   std::vector<fs::path> ignore_files;      // absolute, perhaps with wildcards
   std::vector<std::string> ignore_env;     // names, perhaps with wildcards
   std::vector<int> devices;                // GPU indexes; if there are any, WorkerConfig::device is "auto"
-  bool slabs = false;                      // its large GPU allocations outlive its processes
+  bool slabs = true;                       // its large GPU allocations outlive its processes
 
   // Only a preset sets these.
   KnownEngine engine = KnownEngine::kNone;

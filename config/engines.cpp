@@ -96,8 +96,7 @@ void apply_vllm_preset(WorkerConfig& worker, const GivenKeys& given) {
   if (runs_vllm(command.argv)) command.served_names = vllm_names(command.argv);
   command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
   if (!command.canary) command.canary = canary_for(command, "", "VLLM_API_KEY");
-  if (!given.slabs)
-    command.slabs = may_be_snapshotted(worker) && command.devices.size() <= 1 && !rules_out_slabs(command.argv);
+  if (!given.slabs) command.slabs = command.devices.size() <= 1 && !rules_out_slabs(command.argv);
   if (given.preset && !command.slabs) sleep_through_checkpoints(command, given);
   command.holds_only_cache = !keeps_what_clients_give(command);
 }

@@ -5,7 +5,6 @@
 // They share a folder in the sandbox's private /dev/shm, which is saved and restored with the snapshot.
 
 static const char* const kOwnFolder = "/dev/shm/.stoker";
-static const char* const kPreloadedLibrary = "/dev/shm/.stoker/preload.so";
 
 // A thread asks for this path just before Python's import system lists a folder.
 static const char* const kImportAnnouncement = "/dev/shm/.stoker/importing";

@@ -10,9 +10,9 @@
 
 // What the supervisor and the library in worker/preload/gpu say to each other.
 //
-// A snapshot can hold no connection, so the library has none until it is asked for one. A process that has slabs has a
-// thread named kSlabThread. The supervisor sends that thread kSlabSignal with a number, and the thread connects to
-// slab_socket_name() of that number.
+// A snapshot can hold no connection, so the library has none until it is asked for one. The main process, and each that
+// has slabs, has a thread named kSlabThread. The supervisor sends that thread kSlabSignal with a number, and the thread
+// connects to slab_socket_name() of that number.
 //
 //   <- ShareSlabs   Slab... ->   SlabsDetached ->        or, with `keep_mapped`, SlabsAttached
 //   <- Slab...  <- AttachSlabs   SlabsAttached ->
@@ -22,6 +22,11 @@ namespace stoker {
 
 inline constexpr const char* kSlabThread = "stoker-slabs";
 inline constexpr int kSlabSignal = 60;
+
+// A thread that makes a call which slabs cannot serve takes the name kUnfitThread, writes kUnfitLine and the call's
+// name to standard error, and waits to be killed. The name proves that the line is not a client's text.
+inline constexpr const char* kUnfitThread = "stoker-unfit";
+inline constexpr std::string_view kUnfitLine = "stoker: the program needs `slabs = false`, as it calls ";
 
 // In the abstract namespace.
 inline std::string slab_socket_name(uint64_t number) { return formatted("stoker-slabs-{:016x}", number); }
@@ -35,6 +40,10 @@ struct Slab {
   UniqueFd fd;
   static auto fields(auto& m) { return std::tie(m.process, m.address, m.bytes, m.fd); }
 };
+
+inline Slab duplicate(const Slab& slab) {
+  return {slab.process, slab.address, slab.bytes, slab.fd ? duplicate(slab.fd.get()) : UniqueFd()};
+}
 
 struct ShareSlabs {
   bool keep_mapped = false;

@@ -89,7 +89,7 @@ std::map<std::string, std::string> compared_facts(const Snapshot& snapshot) {
   all["canary"] = fingerprint(manifest.info.canary);
   all["tuning"] = fingerprint(manifest.info.tuning);
   for (const std::string& feature : manifest.host.cpu_features) all["CPU feature " + feature] = "present";
-  for (const FileStamp& file : manifest.files) {
+  for (const FileStamp& file : *manifest.files) {
     const WallClock::time_point modified{std::chrono::nanoseconds(std::max<int64_t>(file.modified_ns, 0))};
     if (file.kind != FileStamp::Kind::kContents) {
       all[formatted("{} {}", kStampKindNames.at(static_cast<size_t>(file.kind)), file.path)] =
@@ -106,9 +106,9 @@ std::map<std::string, std::string> compared_facts(const Snapshot& snapshot) {
 // The program's own files and folders are what people look for, among thousands of others.
 void add_inputs(const Manifest& manifest, bool all, std::vector<Row>& rows) {
   constexpr std::array kNotes{"", " (exists)", " (missing)", " (link)", " (modules)"};
-  rows.push_back({"depends on", formatted("{} files", manifest.files.size())});
+  rows.push_back({"depends on", formatted("{} files", manifest.files->size())});
   size_t hidden = 0;
-  for (const FileStamp& file : manifest.files) {
+  for (const FileStamp& file : *manifest.files) {
     if (all || (file.kind == FileStamp::Kind::kContents && !is_installed(file.path))) {
       rows.push_back({"", file.path + kNotes.at(static_cast<size_t>(file.kind))});
     } else {

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "base/file.h"
+#include "base/finally.h"
 #include "base/log.h"
+#include "base/mapping.h"
 #include "base/parallel.h"
 
 namespace stoker {
@@ -12,9 +15,9 @@ namespace {
 constexpr size_t kChunksAtOnce = 16384;
 constexpr uint64_t kSeedsAt = 0;
 constexpr uint64_t kListAt = sizeof(ChunkKey::seeds);
-constexpr uint64_t kDigestsAt = kListAt + kChunksAtOnce * sizeof(ChunkKernels::Copy);
+constexpr uint64_t kDigestsAt = kListAt + kChunksAtOnce * sizeof(std::byte*);
 constexpr uint64_t kScratchBytes = kDigestsAt + kChunksAtOnce * sizeof(ChunkDigest);
-constexpr int kCopyThreads = 8;
+constexpr int kReadingThreads = 12;
 
 static_assert(kHashLanes == 512 && kChunkBytes == 64 * 4 * 8192, "the kernels' strides and counts");
 
@@ -92,31 +95,23 @@ fold:
   ret;
 }
 
-.visible .entry copy(.param .u64 copies) .maxntid 512, 1, 1 {
-  .reg .pred more, reads;
+.visible .entry zero(.param .u64 chunks) .maxntid 512, 1, 1 {
+  .reg .pred more;
   .reg .u32 block, lane, count;
-  .reg .u64 from, to, a<4>, b<4>;
+  .reg .u64 to, nothing;
   mov.u32 block, %ctaid.x;
   mov.u32 lane, %tid.x;
-  ld.param.u64 from, [copies];
-  mad.wide.u32 from, block, 16, from;
-  ld.global.v2.u64 {from, to}, [from];
-  setp.ne.u64 reads, from, 0;
-  mad.wide.u32 from, lane, 16, from;
+  ld.param.u64 to, [chunks];
+  mad.wide.u32 to, block, 8, to;
+  ld.global.u64 to, [to];
   mad.wide.u32 to, lane, 16, to;
-  mov.u64 a0, 0; mov.u64 a1, 0; mov.u64 a2, 0; mov.u64 a3, 0;
-  mov.u64 b0, 0; mov.u64 b1, 0; mov.u64 b2, 0; mov.u64 b3, 0;
+  mov.u64 nothing, 0;
   mov.u32 count, 64;
 next:
-  @reads ld.global.v2.u64 {a0, b0}, [from];
-  @reads ld.global.v2.u64 {a1, b1}, [from + 8192];
-  @reads ld.global.v2.u64 {a2, b2}, [from + 16384];
-  @reads ld.global.v2.u64 {a3, b3}, [from + 24576];
-  st.global.v2.u64 [to], {a0, b0};
-  st.global.v2.u64 [to + 8192], {a1, b1};
-  st.global.v2.u64 [to + 16384], {a2, b2};
-  st.global.v2.u64 [to + 24576], {a3, b3};
-  add.u64 from, from, 32768;
+  st.global.v2.u64 [to], {nothing, nothing};
+  st.global.v2.u64 [to + 8192], {nothing, nothing};
+  st.global.v2.u64 [to + 16384], {nothing, nothing};
+  st.global.v2.u64 [to + 24576], {nothing, nothing};
   add.u64 to, to, 32768;
   sub.u32 count, count, 1;
   setp.ne.u32 more, count, 0;
@@ -136,7 +131,7 @@ ChunkKernels::ChunkKernels(const GpuMover& gpu) : gpu_(gpu) {
     return;
   }
   cu::allocate_plainly(&scratch_, kScratchBytes);
-  cu::find_function(&copy_, module, "copy");
+  cu::find_function(&zero_, module, "zero");
   cu::find_function(&hash_, module, "hash");
 }
 
@@ -171,30 +166,35 @@ std::vector<ChunkDigest> ChunkKernels::hash(std::span<std::byte* const> chunks, 
   return digests;
 }
 
-void ChunkKernels::copy_by_kernel(std::span<const Copy> copies) {
+void ChunkKernels::zero(std::span<std::byte* const> chunks) {
+  const CurrentContext current(gpu_.context());
+  if (!compiled()) {
+    const std::vector<std::byte> zeros(kChunkBytes);
+    for (std::byte* chunk : chunks) cu::copy(address_in_gpu(chunk), address_in_gpu(zeros.data()), kChunkBytes);
+    return cu::synchronize();
+  }
   const std::scoped_lock lock(scratch_in_use_);
-  for (size_t first = 0; first < copies.size(); first += kChunksAtOnce) {
-    const size_t count = std::min(kChunksAtOnce, copies.size() - first);
-    cu::Address list = upload(copies.subspan(first, count), kListAt);
+  for (size_t first = 0; first < chunks.size(); first += kChunksAtOnce) {
+    const size_t count = std::min(kChunksAtOnce, chunks.size() - first);
+    cu::Address list = upload(chunks.subspan(first, count), kListAt);
     std::array<void*, 1> arguments{&list};
-    cu::launch(copy_, count, 1, 1, kHashLanes, 1, 1, 0, nullptr, arguments.data(), nullptr);
+    cu::launch(zero_, count, 1, 1, kHashLanes, 1, 1, 0, nullptr, arguments.data(), nullptr);
     cu::synchronize();
   }
 }
 
-void ChunkKernels::copy(std::span<const Copy> copies, bool pinned) {
+void ChunkKernels::read(int file, std::span<const Read> reads) const {
+  if (reads.empty()) return;
   const CurrentContext current(gpu_.context());
-  std::vector<Copy> by_kernel;
-  std::vector<Copy> by_driver;
-  for (const Copy& each : copies)
-    (compiled() && (pinned || each.from == nullptr) ? by_kernel : by_driver).push_back(each);
-  copy_by_kernel(by_kernel);
-  // The driver stages unpinned memory with the calling thread, so several threads are several times as fast.
-  static const std::vector<std::byte> kZeros(kChunkBytes);
-  parallel_for(by_driver.size(), std::min(kCopyThreads, usable_cores()), [&](size_t index, int /*thread*/) {
+  const int threads = std::min(kReadingThreads, usable_cores());
+  const Mapping buffers = Mapping::anonymous(threads * kChunkBytes);
+  cu::pin.attempt(buffers.data(), buffers.size(), 0);  // without, it is only slower
+  const Finally unpin([&buffers] { cu::unpin.attempt(buffers.data()); });
+  parallel_for(reads.size(), threads, [&](size_t index, int thread) {
+    const std::span buffer(buffers.data() + thread * kChunkBytes, kChunkBytes);
+    read_exactly_at(file, buffer, reads[index].offset, "the baseline");
     const CurrentContext in_this_thread(gpu_.context());
-    const Copy& each = by_driver[index];
-    cu::copy(address_in_gpu(each.to), address_in_gpu(each.from != nullptr ? each.from : kZeros.data()), kChunkBytes);
+    cu::copy(address_in_gpu(reads[index].to), address_in_gpu(buffer.data()), kChunkBytes);
   });
   cu::synchronize();
 }

@@ -9,8 +9,8 @@
 
 namespace stoker {
 
-// Hashes and copies chunks of kChunkBytes on one GPU. Any thread may call. If the driver cannot compile the kernels,
-// the same is done through plain copies and the reference hash.
+// Hashes, zeroes and fills chunks of kChunkBytes on one GPU. Any thread may call. If the driver cannot compile the
+// kernels, the same is done through plain copies and the reference hash.
 class ChunkKernels {
  public:
   explicit ChunkKernels(const GpuMover& gpu);
@@ -20,22 +20,22 @@ class ChunkKernels {
 
   std::vector<ChunkDigest> hash(std::span<std::byte* const> chunks, uint64_t secret);
 
-  // One end is a chunk of the GPU's, and the other is in the host's memory. A null `from` stands for zeros.
-  struct Copy {
-    const std::byte* from = nullptr;
+  void zero(std::span<std::byte* const> chunks);
+
+  struct Read {
+    uint64_t offset = 0;
     std::byte* to = nullptr;
   };
-  // `pinned` says that the host's memory is pinned, so that a kernel can reach it.
-  void copy(std::span<const Copy> copies, bool pinned);
+  // Fills chunks of the GPU's from a file. That is several times as fast as copying from a mapping of it.
+  void read(int file, std::span<const Read> reads) const;
 
  private:
-  void copy_by_kernel(std::span<const Copy> copies);
   template <typename Item>
   cu::Address upload(std::span<const Item> items, uint64_t offset) const;
 
   const GpuMover& gpu_;
   cu::Function hash_ = nullptr;
-  cu::Function copy_ = nullptr;
+  cu::Function zero_ = nullptr;
   std::mutex scratch_in_use_;
   cu::Address scratch_ = 0;  // for the kernels' lists; it ends with the context
 };

@@ -176,7 +176,7 @@ class Server {
     run_in_background([this, in_ram = pinned(call->store), call]() mutable {
       Copied answer{.call = call->call};
       try {
-        MappedSlabs slabs(*kernels_, gpu_->index(), *call, answer);
+        MappedSlabs slabs(*kernels_, *gpu_, *call, answer);
         const End store = call->store.fd ? open(call->store, in_ram, call->kind == SlabWork::Kind::kSave) : End{};
         std::byte* const stored = store.data();
         slabs.carry_out(stored, in_ram && in_ram->is_pinned());

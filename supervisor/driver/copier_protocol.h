@@ -62,7 +62,11 @@ struct SlabWork {
   std::vector<ChunkDigest> digests;
   std::vector<int64_t> slots;
   RegionHandle store;
-  static auto fields(auto& m) { return std::tie(m.call, m.kind, m.secret, m.slabs, m.digests, m.slots, m.store); }
+  UniqueFd
+      start;  // a pipe, or none: the slabs are only mapped until it holds a byte, and the work fails if it never does
+  static auto fields(auto& m) {
+    return std::tie(m.call, m.kind, m.secret, m.slabs, m.digests, m.slots, m.store, m.start);
+  }
 };
 
 // That much of the GPU's memory is being given back to the driver.

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/log.h"
+#include "base/parallel.h"
 #include "ipc/channel.h"
 #include "ipc/cuda_driver.h"
 #include "supervisor/driver/helper_protocol.h"
@@ -85,7 +86,9 @@ void resume(std::span<const int32_t> checkpointed, std::span<const int32_t> lock
   std::vector<cu::UuidPair> pairs;
   for (const GpuPair& pair : remap) pairs.push_back({cu::parse_uuid(pair.from), cu::parse_uuid(pair.to)});
   const cu::RestoreArguments arguments{pairs.empty() ? nullptr : pairs.data(), static_cast<uint32_t>(pairs.size())};
-  for (const int pid : checkpointed) apply(cu::restore_process, "restore", pid, arguments);
+  parallel_for(checkpointed.size(), static_cast<int>(checkpointed.size()), [&](size_t index, int /*thread*/) {
+    apply(cu::restore_process, "restore", checkpointed[index], arguments);
+  });
   for (const int pid : locked) apply(cu::unlock_process, "unlock", pid);
 }
 

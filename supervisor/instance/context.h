@@ -49,9 +49,8 @@ struct WorkerContext {
   // As the `device` key spells it.
   const std::string& wanted_device() const { return moved_to.empty() ? config.device : moved_to.front(); }
 
-  // Slabs are of use only with snapshots, which a command on several GPUs cannot have.
   bool uses_slabs() const {
-    return may_be_snapshotted(config) && config.command->slabs && gpu() && placement->devices.size() == 1;
+    return config.command && config.command->slabs && !unfit_for_slabs && gpu() && placement->devices.size() == 1;
   }
 
   Host& host;
@@ -65,6 +64,7 @@ struct WorkerContext {
   std::string files_digest;              // the same for two versions that read the same files
   Duration usual_readiness{};            // how long a restored copy takes to get ready; at first, a cold start's time
   uint64_t slab_bytes = 0;               // of the GPU memory of an instance, once known
+  bool unfit_for_slabs = false;          // the program has made a call that they cannot serve
   std::map<int, std::weak_ptr<Baseline>> inherited_baselines;  // by descriptor
   Job reservation;  // held while a replica takes the memory that was made free for it
 };

@@ -64,13 +64,17 @@ Task<> ProcessInstance::restore(Snapshot snapshot, Phases& phases) {
 
 Task<> ProcessInstance::spawn_restored(const Snapshot& snapshot, Phases& phases) {
   std::unique_ptr<Sandbox> sandbox = co_await restore_snapshot(context_.host.snapshots, snapshot, phases, port());
-  gpu_pids_ = gpu_pids(snapshot, *sandbox);
   gpus_ = {snapshot.manifest.info.gpu_uuid, snapshot.manifest.info.visible_gpus, snapshot.manifest.info.hidden_gpus};
   for (const RegionSize& region : snapshot.manifest.info.regions) region_names_.insert(region.name);
   region_names_.erase(kBaselineRegion);
   if (snapshot.manifest.info.uses_library) library_ = Library::kDetached;
   set_state(State::kSuspended);
   adopt(std::move(sandbox), true);
+  try {
+    gpu_pids_ = gpu_pids(snapshot, *sandbox_);
+  } catch (const Error& error) {
+    die(error.what());  // so that its last output is quoted
+  }
 }
 
 void ProcessInstance::adopt(std::unique_ptr<Sandbox> sandbox, bool restored) {
@@ -106,7 +110,7 @@ Task<> ProcessInstance::suspend(Phases& phases) {
   set_state(State::kSuspended);
   gpu_pids_.clear();
   if (role == Role::kParked) scratch_.clear();
-  if (context_.uses_slabs()) co_await guard(detach_slabs(), context_.config.start_timeout, "detach its slabs");
+  if (may_have_slabs()) co_await guard(detach_slabs(), context_.config.start_timeout, "detach its slabs");
   if (baseline) phases.end("baseline");
   co_await guard(before_checkpoint(), kNoLimit, "");
   co_await guard(checkpoint_gpu_processes(), kNoLimit, "");
@@ -279,6 +283,7 @@ void ProcessInstance::die(std::string cause, std::optional<Fault::Kind> fault) {
   death_.fault = fault_ ? fault_->kind : fault;
   placement_->regions.abandon(this);
   context_.host.shared_regions.abandon(this);
+  leave_slabs();
   on_noticed(death_);
   set_state(State::kDead);
   if (!sandbox_) set_state(State::kGone);
@@ -293,8 +298,7 @@ Task<> ProcessInstance::await_end() {
   co_await sandbox_->gone();
   on_gone();
   scratch_.clear();
-  std::vector<Slab> slabs = repaired_.empty() ? slabs_.take() : std::exchange(repaired_, {});
-  if (placement_->regions.generation() == slab_generation_) placement_->free_slabs.put(std::move(slabs));
+  slab_user_.reset();
   set_state(State::kGone);
 }
 

@@ -87,7 +87,7 @@ class ProcessInstance : public Instance {
   std::string expected_canary;
   std::shared_ptr<const std::vector<FileStamp>> inputs;  // those that the worker itself might change; null if unknown
   std::shared_ptr<Baseline> baseline;                    // while its slabs are detached
-  uint64_t repaired_bytes = 0;                           // by the last take_up_work()
+  std::optional<uint64_t> repaired_bytes;                // by the last repair, once that has ended well
   uint64_t checkpoint_bytes = 0;                         // of GPU memory in its last checkpoint; 0 if unknown
 
  protected:
@@ -121,6 +121,8 @@ class ProcessInstance : public Instance {
   void die(std::string cause, std::optional<Fault::Kind> fault = std::nullopt);
   void signal(int number);
   void stop_watching() { sandbox_->stop_watching(); }
+  // From now on the death of a process with slabs is noticed at once, and the slabs outlive it.
+  void watch_slab_holders();
   // What a step is waiting for, to be said if its time runs out.
   void set_holdup(std::string holdup) { holdup_ = std::move(holdup); }
   // Runs a step until it ends, the instance dies or the time is up. `what` follows "it did not".
@@ -145,8 +147,10 @@ class ProcessInstance : public Instance {
   RegionStore& store_for(const std::string& region) const { return context_.host.store_for(region, *placement_); }
 
   // slab_steps.cpp
+  bool may_have_slabs() const;
   Task<> detach_slabs();
-  Task<> repair();
+  Task<> repair(FreeSlabs::Set used);
+  void leave_slabs();
   Task<> attach_slabs(Phases& phases);
   void inherit_baseline(int store, bool on_disk, const TakeFd& take);
   Task<> share_slabs();
@@ -182,7 +186,8 @@ class ProcessInstance : public Instance {
   std::optional<Link> link_;
   std::optional<OutputReader> output_;
   SlabLink slabs_{[this](pid_t pid) { on_slab_holder_death(pid); }};
-  std::vector<Slab> repaired_;
+  std::vector<Slab> repaired_;  // those that it is to attach; a repair creates the ones without a descriptor
+  std::shared_ptr<void> slab_user_ = std::make_shared<bool>();  // until its processes have gone
   uint64_t slab_generation_ = 0;  // of the placement's regions, when it was given its slabs
   std::optional<Job> repairing_;
   Job sharing_slabs_;

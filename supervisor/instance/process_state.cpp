@@ -21,22 +21,35 @@ std::string status_field(pid_t pid, std::string_view label) {
   }
 }
 
+// Of the fields in proc_pid_stat(5), counted from the one after the name.
+constexpr size_t kFlags = 6;
+constexpr size_t kExitCode = 49;
+
+// Throws an Error if the process has gone.
+uint64_t stat_field(pid_t pid, size_t index) {
+  const std::string stat = read_file(formatted("/proc/{}/stat", pid));
+  const std::vector<std::string_view> fields = split(trim(std::string_view(stat).substr(stat.rfind(')') + 1)), ' ');
+  return index < fields.size() ? std::stoull(std::string(fields[index])) : 0;
+}
+
 }  // namespace
 
 bool stopped_by_signal(pid_t pid) { return status_field(pid, "State").starts_with('T'); }
 
 bool is_dying(pid_t pid) {
-  // Of the fields in proc_pid_stat(5), counted from the one after the name.
-  constexpr size_t kFlags = 6;
-  constexpr size_t kExitCode = 49;
   constexpr uint64_t kExiting = 4;  // PF_EXITING
   try {
-    const std::string stat = read_file(formatted("/proc/{}/stat", pid));
-    const std::vector<std::string_view> fields = split(trim(std::string_view(stat).substr(stat.rfind(')') + 1)), ' ');
-    return fields.size() > kExitCode && (std::stoull(std::string(fields[kFlags])) & kExiting) != 0 &&
-           fields[kExitCode] != "0";
+    return (stat_field(pid, kFlags) & kExiting) != 0 && stat_field(pid, kExitCode) != 0;
   } catch (const Error&) {
     return ::kill(pid, 0) != 0 && errno == ESRCH;
+  }
+}
+
+bool is_ending_by(pid_t pid, int signal) {
+  try {
+    return std::cmp_equal(stat_field(pid, kExitCode), signal);
+  } catch (const Error&) {
+    return false;
   }
 }
 

@@ -14,4 +14,7 @@ bool being_killed(pid_t pid);
 // Whether it has gone, or is exiting by a signal or with an error. That shows before its sockets close.
 bool is_dying(pid_t pid);
 
+// Whether that signal is ending it. False once it has been reaped.
+bool is_ending_by(pid_t pid, int signal);
+
 }  // namespace stoker

@@ -104,7 +104,7 @@ void ProcessInstance::inherit(const Json& saved, const TakeFd& take) {
   if (saved.contains("baseline")) inherit_baseline(saved["baseline"].at(0), saved["baseline"].at(1), take);
   for (const Json& slab : saved.value("slabs", Json::array()))
     slabs_.hold({slab.at(0), slab.at(1), slab.at(2), take(slab.at(3))});
-  if (context_.uses_slabs() && !suspended()) sharing_slabs_ = Job(share_slabs());
+  if (!suspended()) watch_slab_holders();
   if (saved.contains("lifeline")) hold_lifeline(take(saved["lifeline"]));
 }
 

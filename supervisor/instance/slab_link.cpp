@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "ipc/abstract_address.h"
 #include "ipc/lifeline.h"
+#include "supervisor/instance/process_state.h"
 #include "supervisor/process/procfs.h"
 
 namespace stoker {
@@ -105,11 +106,12 @@ void SlabLink::on_hang_up(pid_t pid) {
   changed_.notify_all();
 }
 
-// A process that has exited in good order may have a successor in the same instance, which needs the memory.
+// A process that has exited in good order, or was asked to end, may have a successor in the same instance, which needs
+// the memory.
 Task<> SlabLink::watch_lifeline(pid_t pid, UniqueFd lifeline) {
   const bool died = co_await until_lifeline_ends(std::move(lifeline));
   const Peer& peer = peers_.at(pid);
-  if (died) co_return on_death_(pid);
+  if (died && !is_ending_by(pid, SIGTERM)) co_return on_death_(pid);
   if (peer.state == Peer::State::kAttached || peer.state == Peer::State::kHungUp)
     std::erase_if(held_, [&peer](const Slab& slab) { return slab.process == peer.inner_pid; });
 }
@@ -141,14 +143,19 @@ Task<std::vector<Slab>> SlabLink::detach() {
 
 Task<> SlabLink::share() { return collect(true); }
 
-Task<> SlabLink::attach(std::vector<Slab> slabs) {
-  held_ = std::move(slabs);
-  for (const Slab& slab : held_) {
+void SlabLink::map(const std::vector<Slab>& slabs) {
+  for (const Slab& slab : slabs) {
+    if (!slab.fd || !mapped_.emplace(slab.process, slab.address).second) continue;
     const auto peer = std::ranges::find(peers_, slab.process, [](const auto& entry) { return entry.second.inner_pid; });
     if (peer == peers_.end()) fail("the process that had the slab at {:#x} has gone", slab.address);
-    peer->second.link->send(
-        encode<SlabMessage>(Slab{slab.process, slab.address, slab.bytes, duplicate(slab.fd.get())}));
+    peer->second.link->send(encode<SlabMessage>(duplicate(slab)));
   }
+}
+
+Task<> SlabLink::attach(std::vector<Slab> slabs) {
+  held_ = std::move(slabs);
+  map(held_);
+  mapped_.clear();
   return ask_all(AttachSlabs{}, Peer::State::kAttached);
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "ipc/slab_protocol.h"
@@ -23,9 +24,13 @@ class SlabLink {
   Task<> connect(std::vector<pid_t> pids);
   // Takes the slabs out of the processes, which then hold nothing of this link.
   Task<std::vector<Slab>> detach();
+  // Has the processes map those of the slabs that have descriptors, so that attach() has less to do.
+  void map(const std::vector<Slab>& slabs);
   Task<> attach(std::vector<Slab> slabs);
   // Comes to hold the slabs that the processes have attached already.
   Task<> share();
+
+  bool connected() const { return !peers_.empty(); }
 
   // For the two sides of an exec.
   const std::vector<Slab>& held() const { return held_; }
@@ -52,7 +57,8 @@ class SlabLink {
 
   std::function<void(pid_t)> on_death_;
   std::vector<Slab> held_;
-  std::vector<Slab> held_before_;  // while the processes say anew which they have
+  std::vector<Slab> held_before_;                // while the processes say anew which they have
+  std::set<std::pair<pid_t, uint64_t>> mapped_;  // the processes and addresses of what map() has sent
   std::string failure_;
   Condition changed_;
   std::map<pid_t, Peer> peers_;

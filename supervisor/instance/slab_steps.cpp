@@ -3,6 +3,18 @@
 #include "supervisor/instance/process_instance.h"
 
 namespace stoker {
+namespace {
+
+// A dead instance's kernels may write until it has been reaped.
+Task<> until_unused(Instances& instances, std::weak_ptr<void> user) {
+  co_await instances.until_dead_are_gone();
+  if (!user.expired()) fail("the processes that had its slabs have not ended");
+}
+
+}  // namespace
+
+// A program that uses the worker library has said what is to outlive it. The driver's checkpoint carries the rest.
+bool ProcessInstance::may_have_slabs() const { return context_.uses_slabs() && library_ == Library::kUnused; }
 
 // The slabs go to the placement, where the first copy of its snapshot finds them as they should be.
 Task<> ProcessInstance::detach_slabs() {
@@ -10,7 +22,6 @@ Task<> ProcessInstance::detach_slabs() {
   co_await slabs_.connect(pids());
   std::vector<Slab> slabs = co_await slabs_.detach();
   if (slabs.empty()) co_return;
-  if (library_ != Library::kUnused) fail_input("a program that uses the worker library cannot have `slabs` too");
   std::string refusal;
   try {
     baseline =
@@ -24,42 +35,68 @@ Task<> ProcessInstance::detach_slabs() {
     throw Declined(formatted("cannot keep the baseline of its slabs: {}", refusal));
   }
   context_.slab_bytes = baseline->slab_bytes();
-  placement_->free_slabs.put(std::move(slabs));
+  placement_->free_slabs.put({std::move(slabs)});
 }
 
 void ProcessInstance::begin_repair() {
-  if (baseline && !repairing_) repairing_.emplace(repair());
+  if (!baseline || repairing_) return;
+  slab_generation_ = context_.placement->regions.generation();
+  FreeSlabs::Set used = context_.placement->free_slabs.take();
+  repaired_bytes.reset();
+  repaired_ = match_slabs(*baseline, used.slabs);
+  repairing_.emplace(repair(std::move(used)));
 }
 
-// A dead instance's kernels may write until it has been reaped, and only then do its slabs become free.
-Task<> ProcessInstance::repair() {
+// `used` holds the predecessor's slabs that are of no use.
+Task<> ProcessInstance::repair(FreeSlabs::Set used) {
   const std::shared_ptr<Baseline> wanted = baseline;
-  co_await context_.instances.until_dead_are_gone();
-  const std::shared_ptr<Placement> placement = context_.placement;
-  slab_generation_ = placement->regions.generation();
-  std::vector<Slab> used = placement->free_slabs.take();
-  if (const uint64_t reused = total_bytes(used); reused < wanted->slab_bytes()) {
-    const uint64_t missing = wanted->slab_bytes() - reused;
-    const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes_soon(placement->place(), missing);
-    if (free.value_or(missing) < missing)
-      throw NoRoom(formatted("its slabs need {}, and {} has {} free", format_bytes(missing), context_.device(),
-                             format_bytes(*free)));
+  const Place place = context_.place();
+  std::vector<Slab> slabs;
+  uint64_t missing = 0;
+  for (const Slab& slab : repaired_) {
+    slabs.push_back(duplicate(slab));
+    missing += slab.fd ? 0 : slab.bytes;
   }
-  Repair done = co_await repair_slabs(context_.host.parking, placement->place(), wanted, std::move(used),
+  co_await free_slabs(std::move(used.slabs));
+  if (missing > 0) {
+    co_await context_.instances.until_dead_are_gone();
+    const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes_soon(place, missing);
+    if (free.value_or(missing) < missing)
+      throw NoRoom(
+          formatted("its slabs need {}, and {} has {} free", format_bytes(missing), place.name(), format_bytes(*free)));
+  }
+  Task<> unused = until_unused(context_.instances, used.user);
+  Repair done = co_await repair_slabs(context_.host.parking, place, wanted, std::move(slabs), std::move(unused),
                                       context_.config.driver_timeout);
+  if (!alive()) co_return;
   repaired_ = std::move(done.slabs);
   repaired_bytes = done.bytes;
 }
 
+// The processes map the slabs during the repair, but their calls to the driver wait until it has ended.
 Task<> ProcessInstance::attach_slabs(Phases& phases) {
   begin_repair();
+  co_await sharing_slabs_.join();
+  slabs_.map(repaired_);
+  co_await context_.instances.until_dead_are_gone();
+  phases.end("predecessor");
   co_await repairing_->join();
   phases.end("repair");
-  co_await sharing_slabs_.join();
   co_await guard(slabs_.attach(std::exchange(repaired_, {})), context_.config.driver_timeout, "attach its slabs");
   phases.end("attach_slabs");
   repairing_.reset();
   baseline.reset();
+}
+
+// A repair that has not ended well may still be writing, so no other instance may have those slabs.
+void ProcessInstance::leave_slabs() {
+  std::vector<Slab> slabs = std::exchange(repaired_, {});
+  if (slabs.empty()) {
+    slabs = slabs_.take();
+  } else if (!repaired_bytes) {
+    return;
+  }
+  if (placement_->regions.generation() == slab_generation_) placement_->free_slabs.put({std::move(slabs), slab_user_});
 }
 
 // Several instances may have one baseline, whose descriptor can be taken only once.
@@ -74,7 +111,11 @@ void ProcessInstance::inherit_baseline(int store, bool on_disk, const TakeFd& ta
   EventLoop::current().post([copy, uuid = context_.place().gpu_uuid()] { copy->pin_for(uuid); });
 }
 
-// After an exec a replica has its slabs, but no link to this supervisor.
+// An instance that was started cold, or inherited through an exec, has no link to this supervisor yet.
+void ProcessInstance::watch_slab_holders() {
+  if (may_have_slabs() && !slabs_.connected() && !sharing_slabs_.running()) sharing_slabs_ = Job(share_slabs());
+}
+
 Task<> ProcessInstance::share_slabs() {
   slab_generation_ = placement_->regions.generation();
   co_await guard(slabs_.connect(pids()), context_.config.driver_timeout, "connect to be given its slabs");

@@ -11,19 +11,20 @@ namespace {
 
 using copier_call::SlabWork;
 
-constexpr size_t kSlabsInACall = 200;  // a message carries at most 253 descriptors
+constexpr size_t kSlabsInACall = 250;  // a message carries at most 253 descriptors
 // A recovery takes the slabs at once. After a scaling down or a rollout nothing does.
 constexpr Duration kFreeSlabPatience = std::chrono::seconds(3);
 
 // The answers of all the calls that it takes, as one.
 Task<copier_call::Copied> work_on(Copier& copier, SlabWork::Kind kind, const Baseline& baseline,
-                                  const std::vector<Slab>& slabs, Duration timeout) {
+                                  const std::vector<Slab>& slabs, Duration timeout, int start = -1) {
   copier_call::Copied all;
   size_t chunk = 0;
   for (size_t first = 0; first < slabs.size(); first += kSlabsInACall) {
     SlabWork work{.kind = kind, .secret = baseline.secret};
     for (size_t i = first; i < std::min(first + kSlabsInACall, slabs.size()); ++i)
-      work.slabs.push_back({.bytes = slabs[i].bytes, .fd = slabs[i].fd ? duplicate(slabs[i].fd.get()) : UniqueFd()});
+      work.slabs.push_back(duplicate(slabs[i]));
+    if (start >= 0) work.start = duplicate(start);
     if (kind != SlabWork::Kind::kHash) {
       const size_t end = chunk + total_bytes(work.slabs) / kChunkBytes;
       work.digests.assign(baseline.digests.begin() + chunk, baseline.digests.begin() + end);
@@ -38,6 +39,13 @@ Task<copier_call::Copied> work_on(Copier& copier, SlabWork::Kind kind, const Bas
     all.repaired_bytes += answer.repaired_bytes;
   }
   co_return all;
+}
+
+// If the wait fails, the pipe is closed with nothing in it.
+Task<> signal_after(Task<> wait, UniqueFd pipe) {
+  const UniqueFd closed_at_the_end = std::move(pipe);
+  co_await wait;
+  write_all(closed_at_the_end.get(), "\n", "a pipe");
 }
 
 }  // namespace
@@ -110,14 +118,14 @@ Task<> keep_in_ram(ParkStore& parking, Place place, std::shared_ptr<Baseline> ba
   baseline->store = copy;
 }
 
-Task<Repair> repair_slabs(ParkStore& parking, Place place, std::shared_ptr<Baseline> baseline, std::vector<Slab> used,
-                          Duration timeout) {
-  Repair repair;
-  for (const Baseline::SlabRecord& record : baseline->slabs)
-    repair.slabs.push_back({record.process, record.address, record.bytes});
+std::vector<Slab> match_slabs(const Baseline& baseline, std::vector<Slab>& used) {
+  std::vector<Slab> slabs;
+  slabs.reserve(baseline.slabs.size());
+  for (const Baseline::SlabRecord& record : baseline.slabs)
+    slabs.push_back({record.process, record.address, record.bytes});
   // A slab that was at the same address has most likely the right bytes already, so those are matched first.
   for (const bool same_address : {true, false}) {
-    for (Slab& slab : repair.slabs) {
+    for (Slab& slab : slabs) {
       const auto fits = [&](const Slab& old) {
         return !slab.fd && old.fd && old.bytes == slab.bytes &&
                (!same_address || (old.address == slab.address && old.process == slab.process));
@@ -125,16 +133,22 @@ Task<Repair> repair_slabs(ParkStore& parking, Place place, std::shared_ptr<Basel
       if (const auto found = std::ranges::find_if(used, fits); found != used.end()) slab.fd = std::move(found->fd);
     }
   }
-  co_await free_slabs(std::move(used));
+  return slabs;
+}
 
+Task<Repair> repair_slabs(ParkStore& parking, Place place, std::shared_ptr<Baseline> baseline, std::vector<Slab> slabs,
+                          Task<> unused, Duration timeout) {
   const std::shared_ptr<Copier> copier = parking.copiers().of(place.gpu_uuid());
   baseline->store->used = Clock::now();
-  copier_call::Copied done = co_await work_on(*copier, SlabWork::Kind::kRepair, *baseline, repair.slabs, timeout);
+  FdPair start = make_pipe();
+  const Job starting(signal_after(std::move(unused), std::move(start.second)));
+  copier_call::Copied done =
+      co_await work_on(*copier, SlabWork::Kind::kRepair, *baseline, slabs, timeout, start.first.get());
   size_t created = 0;
-  for (Slab& slab : repair.slabs) {
+  for (Slab& slab : slabs) {
     if (!slab.fd) slab.fd = std::move(done.created_slabs.at(created++));
   }
-  repair.bytes = done.repaired_bytes;
+  Repair repair{std::move(slabs), done.repaired_bytes};
   co_return repair;
 }
 
@@ -144,21 +158,24 @@ Task<> free_slabs(std::vector<Slab> slabs) {
   co_await closing;
 }
 
-void FreeSlabs::put(std::vector<Slab> slabs) {
-  if (slabs.empty()) return;
-  sets_.push_back(std::move(slabs));
+void FreeSlabs::put(Set set) {
+  if (set.slabs.empty()) return;
+  sets_.push_back(std::move(set));
   expiring_ = Job(expire());
 }
 
-std::vector<Slab> FreeSlabs::take() {
+FreeSlabs::Set FreeSlabs::take() {
   if (sets_.empty()) return {};
-  std::vector<Slab> newest = std::move(sets_.back());
+  Set newest = std::move(sets_.back());
   sets_.pop_back();
   return newest;
 }
 
 Task<> FreeSlabs::free_all() {
-  while (!sets_.empty()) co_await free_slabs(take());
+  while (!sets_.empty()) {
+    Task<> freeing = free_slabs(take().slabs);
+    co_await freeing;
+  }
 }
 
 Task<> FreeSlabs::expire() {
@@ -168,7 +185,7 @@ Task<> FreeSlabs::expire() {
 
 uint64_t FreeSlabs::bytes() const {
   uint64_t all = 0;
-  for (const std::vector<Slab>& set : sets_) all += total_bytes(set);
+  for (const Set& set : sets_) all += set.user.expired() ? total_bytes(set.slabs) : 0;
   return all;
 }
 

@@ -44,29 +44,37 @@ struct Repair {
   uint64_t bytes = 0;  // that differed
 };
 
-// Makes slabs that hold the baseline. Of `used`, it takes those whose sizes fit, and frees the others. Throws a
-// bad-input Error if the baseline is corrupt.
-Task<Repair> repair_slabs(ParkStore& parking, Place place, std::shared_ptr<Baseline> baseline, std::vector<Slab> used,
-                          Duration timeout);
+// The baseline's slabs. Each gets the descriptor of one of `used` that has its size, if there is one.
+std::vector<Slab> match_slabs(const Baseline& baseline, std::vector<Slab>& used);
+
+// Makes those slabs hold the baseline, and creates the ones without a descriptor. It maps them at once, but reads and
+// writes nothing until `unused` has ended. Throws a bad-input Error if the baseline is corrupt.
+Task<Repair> repair_slabs(ParkStore& parking, Place place, std::shared_ptr<Baseline> baseline, std::vector<Slab> slabs,
+                          Task<> unused, Duration timeout);
 
 uint64_t total_bytes(const std::vector<Slab>& slabs);
 // Closing the descriptors of a whole card's memory would stall the loop.
 Task<> free_slabs(std::vector<Slab> slabs);
 
-// The slabs of instances that have gone, which the next instance may take. They are freed if none does.
+// The slabs of instances that have died, which the next instance may take. They are freed if none does.
 class FreeSlabs {
  public:
-  void put(std::vector<Slab> slabs);
   // Those of one instance.
-  std::vector<Slab> take();
+  struct Set {
+    std::vector<Slab> slabs;
+    std::weak_ptr<void> user;  // expires when no process can write to them any more
+  };
+
+  void put(Set set);
+  Set take();
   Task<> free_all();
   void clear() { sets_.clear(); }
-  uint64_t bytes() const;
+  uint64_t bytes() const;  // without those that their instance still has
 
  private:
   Task<> expire();
 
-  std::vector<std::vector<Slab>> sets_;
+  std::vector<Set> sets_;
   Job expiring_;
 };
 

@@ -63,9 +63,9 @@ void offer_accesses(UniqueFd socket) {
 }
 
 // It goes last, because a sanitizer's runtime must come first.
-void add_preloaded_library() {
+void add_preloaded_library(const std::string& library) {
   const char* others = std::getenv("LD_PRELOAD");
-  const std::string list = others == nullptr ? kPreloadedLibrary : formatted("{}:{}", others, kPreloadedLibrary);
+  const std::string list = others == nullptr ? library : formatted("{}:{}", others, library);
   ::setenv("LD_PRELOAD", list.c_str(), 1);
 }
 
@@ -88,7 +88,9 @@ void add_preloaded_library() {
   if (!isolated) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (!options.inherits_env) ::clearenv();
   for (std::string& setting : spawn.env) ::putenv(setting.data());
-  if (!options.preload.empty()) add_preloaded_library();
+  for (const std::string& library : {options.slabs, options.preload}) {
+    if (!library.empty()) add_preloaded_library(library);
+  }
   if (!spawn.cwd.empty() && ::chdir(spawn.cwd.c_str()) != 0) {
     fail_errno("cannot enter the folder {}{}", spawn.cwd, as_user);
   }
@@ -173,7 +175,10 @@ class Init {
 
   void serve(const Options& options) {
     options_ = options;
-    if (!options.preload.empty()) install_preloaded_library(options.preload, options.copyable);
+    if (!isolated_) return;
+    for (std::string* library : {&options_.slabs, &options_.preload}) {
+      if (!library->empty()) *library = install_preloaded_library(*library, options.copyable);
+    }
   }
 
   void serve(ListAccesses /*request*/) {

@@ -46,7 +46,8 @@ struct Options {
   bool watched = false;
   bool copyable = false;
   std::string preload;  // the library's file, or empty
-  static auto fields(auto& m) { return std::tie(m.inherits_env, m.watched, m.copyable, m.preload); }
+  std::string slabs;    // likewise
+  static auto fields(auto& m) { return std::tie(m.inherits_env, m.watched, m.copyable, m.preload, m.slabs); }
 };
 
 // Answered by Accesses.

@@ -30,6 +30,7 @@ struct Launch {
   std::vector<fs::path> readable;          // with `user`: files that it needs, so that one it cannot read is bad input
   bool inherits_env = true;                // false for nothing but `env`
   bool watched = false;                    // for Sandbox::accesses()
+  bool slabs = false;                      // stoker-slabs.so is preloaded
   bool copyable = false;                   // with `isolated`: it has what copies need, such as System V IPC of its own
 };
 

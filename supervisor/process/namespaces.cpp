@@ -72,14 +72,16 @@ UniqueFd mount_private_folders() {
   return open_file("/dev/shm", O_RDONLY | O_DIRECTORY);
 }
 
-void install_preloaded_library(const fs::path& library, bool copyable) {
+fs::path install_preloaded_library(const fs::path& library, bool copyable) {
   fs::create_directories(copyable ? kListenersFolder : kOwnFolder);
-  fs::copy_file(library, kPreloadedLibrary);
+  fs::path copy = kOwnFolder / library.filename();
+  fs::copy_file(library, copy);
   const UniqueFd reported = open_file(kReportedCalls, O_WRONLY | O_CREAT);
-  if (::chmod(kOwnFolder, 0755) != 0 || ::chmod(kPreloadedLibrary, 0644) != 0 || ::fchmod(reported.get(), 0666) != 0 ||
+  if (::chmod(kOwnFolder, 0755) != 0 || ::chmod(copy.c_str(), 0644) != 0 || ::fchmod(reported.get(), 0666) != 0 ||
       ::ftruncate(reported.get(), kReportedCallsBytes) != 0 || (copyable && ::chmod(kListenersFolder, 01777) != 0)) {
     fail_errno("cannot prepare {}", kOwnFolder);
   }
+  return copy;
 }
 
 void mount_over(const fs::path& source, const fs::path& target) {

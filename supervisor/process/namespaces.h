@@ -12,8 +12,9 @@ void enter_namespaces(bool private_network);
 UniqueFd mount_private_folders();
 void raise_loopback();
 
-// Copies the library into the private /dev/shm. There any user can read it, and a snapshot takes it along.
-void install_preloaded_library(const fs::path& library, bool copyable);
+// Copies the library into the private /dev/shm, and gives its path. There any user can read it, and a snapshot takes it
+// along.
+fs::path install_preloaded_library(const fs::path& library, bool copyable);
 // Shows `source` in the place of `target`, which may not be a link.
 void mount_over(const fs::path& source, const fs::path& target);
 

@@ -269,7 +269,8 @@ Task<> Sandbox::start_main(Launch launch, std::vector<UniqueFd> fds) {
   state_->watched = launch.watched;
   const bool preloaded = launch.isolated && (launch.watched || launch.copyable);
   state_->send(init::Options{launch.inherits_env, launch.watched, launch.isolated && launch.copyable,
-                             preloaded ? own_program("stoker-preload.so") : ""});
+                             preloaded ? own_program("stoker-preload.so") : "",
+                             launch.slabs ? own_program("stoker-slabs.so") : ""});
   state_->send(std::move(spawn));
   co_await state_->expect_main();
 }

@@ -23,6 +23,8 @@ class StateFolder {
   fs::path events() const { return root_ / "events.jsonl"; }
   fs::path access_log() const { return root_ / "access.jsonl"; }
   fs::path log(const std::string& worker) const { return root_ / "logs" / (worker + ".log"); }
+  // Holds the worker's command, if that has turned out to be unfit for slabs.
+  fs::path unfit_for_slabs(const std::string& worker) const { return root_ / "no-slabs" / worker; }
   fs::path tuning(const std::string& worker) const { return root_ / "tuning" / (worker + ".toml"); }
 
   // Creates the folder, owner-only, and claims it for as long as the descriptor is open. Throws an Error if another

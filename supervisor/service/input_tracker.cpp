@@ -23,14 +23,19 @@ using SavedFiles = std::map<std::string, int64_t>;
 
 int64_t changed_ns_of(const std::string& path) { return look_at(path).value_or(FileStamp()).changed_ns; }
 
-std::vector<FileStamp> without(std::vector<FileStamp> inputs, const SavedFiles& saved) {
-  std::erase_if(inputs, [&saved](const FileStamp& input) { return saved.contains(input.path); });
-  return inputs;
+Stamps those_among(const Stamps& inputs, const std::function<bool(const FileStamp&)>& wanted) {
+  std::vector<FileStamp> chosen;
+  std::ranges::copy_if(*inputs, std::back_inserter(chosen), wanted);
+  return share(std::move(chosen));
 }
 
-std::shared_ptr<const std::vector<FileStamp>> writable_among(std::vector<FileStamp> inputs) {
-  std::erase_if(inputs, [](const FileStamp& input) { return is_installed(input.path); });
-  return std::make_shared<const std::vector<FileStamp>>(std::move(inputs));
+Stamps without(const Stamps& inputs, const SavedFiles& saved) {
+  if (saved.empty()) return inputs;
+  return those_among(inputs, [&saved](const FileStamp& input) { return !saved.contains(input.path); });
+}
+
+Stamps writable_among(const Stamps& inputs) {
+  return those_among(inputs, [](const FileStamp& input) { return !is_installed(input.path); });
 }
 
 bool has_change_by(const std::vector<InputChange>& changes, By by) {
@@ -82,7 +87,7 @@ Task<Inputs> InputTracker::learn(ProcessInstance& instance, Reading reading) {
     return find_inputs(accesses, input_rules(command, own), reading);
   });
   Inputs inputs = co_await finding;
-  co_await add(instance, inputs.files);
+  co_await add(instance, share(inputs.files));
   co_return inputs;
 }
 
@@ -90,16 +95,22 @@ Task<> InputTracker::adopt(ProcessInstance& instance, const Snapshot& snapshot) 
   if (!active()) co_return;
   Task<> watching = in_thread([writes = saved_->writes, pid = instance.pid()] { writes->watch(pid); });
   co_await watching;
-  co_await add(instance, snapshot.manifest.files);
+  const Stamps& files = snapshot.manifest.files;
+  const Stamps known = files == all_of_snapshot_ ? of_snapshot_ : nullptr;
+  co_await add(instance, files, known);
+  all_of_snapshot_ = files;
   of_snapshot_ = instance.inputs;
 }
 
-Task<> InputTracker::add(ProcessInstance& instance, std::vector<FileStamp> files) {
-  const auto all = std::make_shared<const std::vector<FileStamp>>(std::move(files));
-  Task<Stamps> choosing = in_thread([all] { return writable_among(*all); });
-  instance.inputs = co_await choosing;
+// `writable` is those of them that the worker might change, if they are known.
+Task<> InputTracker::add(ProcessInstance& instance, Stamps files, Stamps writable) {
+  if (!writable) {
+    Task<Stamps> choosing = in_thread([files] { return writable_among(files); });
+    writable = co_await choosing;
+  }
+  instance.inputs = std::move(writable);
   if (!inputs_) {
-    inputs_ = all;
+    inputs_ = std::move(files);
     writable_ = instance.inputs;
     hashing_ = Job(hash_the_rest());
   }
@@ -109,8 +120,7 @@ Task<> InputTracker::add(ProcessInstance& instance, std::vector<FileStamp> files
 
 // No start waits for this. Until it has ended, a file that is touched and lacks its checksum counts as changed.
 Task<> InputTracker::hash_the_rest() {
-  Task<Stamps> hashing =
-      in_thread([inputs = inputs_] { return std::make_shared<const std::vector<FileStamp>>(with_checksums(*inputs)); });
+  Task<Stamps> hashing = in_thread([inputs = inputs_] { return share(with_checksums(*inputs)); });
   inputs_ = co_await hashing;
 }
 
@@ -125,7 +135,7 @@ Task<std::optional<InputChange>> InputTracker::find_deployment() {
   Task<std::vector<InputChange>> finding =
       in_thread([inputs = inputs_, writes = saved_->writes, saved = saved_->files] {
         writes->collect();
-        return find_changes(saved.empty() ? *inputs : without(*inputs, saved), *writes, false);
+        return find_changes(*without(inputs, saved), *writes, false);
       });
   std::vector<InputChange> changes = co_await finding;
   if (!inputs_) co_return std::nullopt;
@@ -178,7 +188,7 @@ Task<> InputTracker::check(bool suspects_too) {
       in_thread([found = std::move(asked), writable = writable_, writes = saved_->writes]() mutable {
         writes->collect();
         found.generation = writes->generation();
-        std::vector<InputChange> all = find_changes(without(*writable, found.saved), *writes, true);
+        std::vector<InputChange> all = find_changes(*without(writable, found.saved), *writes, true);
         for (auto& [inputs, changes] : found.changes) {
           changes = find_changes(*inputs, *writes, true);
           all.insert(all.end(), changes.begin(), changes.end());
@@ -267,8 +277,8 @@ void InputTracker::inherit(const Json& saved) {
   incomplete_ = saved.is_null() || saved.at("inputs").is_null() || saved.at("incomplete").get<bool>();
   if (saved.is_null()) return;
   if (!saved.at("inputs").is_null()) {
-    inputs_ = std::make_shared<const std::vector<FileStamp>>(saved.at("inputs").get<std::vector<FileStamp>>());
-    writable_ = writable_among(*inputs_);
+    inputs_ = share(saved.at("inputs").get<std::vector<FileStamp>>());
+    writable_ = writable_among(inputs_);
     hashing_ = Job(hash_the_rest());
   }
   saved.at("saved").get_to(saved_->files);

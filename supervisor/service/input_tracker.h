@@ -48,11 +48,10 @@ class InputTracker {
   void inherit(const Json& saved);
 
  private:
-  using Stamps = std::shared_ptr<const std::vector<FileStamp>>;
   struct SavedState;
 
   std::vector<fs::path> own_folders() const { return {context_.host.state.root(), context_.host.snapshots.folder()}; }
-  Task<> add(ProcessInstance& instance, std::vector<FileStamp> files);
+  Task<> add(ProcessInstance& instance, Stamps files, Stamps writable = nullptr);
   Task<> check(bool suspects_too);
   void note_saved(const std::string& path);
   Task<> hash_the_rest();
@@ -65,6 +64,7 @@ class InputTracker {
   Stamps inputs_;                      // of the version's first instance
   Stamps writable_;                    // those of them that the worker might change
   Stamps of_snapshot_;                 // likewise, of the snapshot in use
+  Stamps all_of_snapshot_;
   bool incomplete_ = false;
   std::optional<uint64_t> checked_generation_;
   Job checking_;

@@ -181,6 +181,7 @@ void Launcher::reset() {
 void Launcher::observe(ObservedState& seen) const {
   seen.has_reference = canary_.has_value();
   seen.lacks_snapshot = lacks_snapshot();
+  seen.shares_slabs = context_.slab_bytes > 0;
   seen.can_checkpoint = why_no_checkpoint_.empty();
 }
 

@@ -23,6 +23,7 @@ class Launcher : public Routes {
   Task<std::string> changed_file() override;
   Task<Claim> bring_up(Instance::Role role, Attempt& attempt) override;
   Task<Json> take_snapshot(bool anew) override;
+  Task<> prepare_wake() override;
   void reset() override;
   void observe(ObservedState& seen) const override;
   Task<Overlap> overlap() override;

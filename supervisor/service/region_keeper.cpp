@@ -104,8 +104,7 @@ Task<> RegionKeeper::copy_to_host(RegionHandle region, Capture& capture) {
 
 void RegionKeeper::save(const Snapshot& snapshot, Capture capture) {
   if (capture.images.empty() && capture.read_only.empty()) return;
-  const auto files = std::make_shared<const std::vector<FileStamp>>(snapshot.manifest.files);
-  for (const RegionHandle& region : capture.read_only) sources_[region.name] = files;
+  for (const RegionHandle& region : capture.read_only) sources_[region.name] = snapshot.manifest.files;
   writing_.spawn(write(snapshot, std::move(capture)));
 }
 
@@ -145,7 +144,7 @@ Task<> RegionKeeper::load(Snapshot snapshot, Phases& phases) {
   if (!context_.config.command || std::ranges::none_of(snapshot.manifest.info.regions, is_missing)) co_return;
   Task<std::vector<RegionHandle>> opening = in_thread([snapshot] { return open_saved_regions(snapshot); });
   std::vector<RegionHandle> files = co_await opening;
-  const auto inputs = std::make_shared<const std::vector<FileStamp>>(snapshot.manifest.files);
+  const Stamps inputs = snapshot.manifest.files;
   const Place host;
   for (RegionHandle& file : files) {
     if (!is_missing(file)) continue;

@@ -44,8 +44,6 @@ class RegionKeeper {
   void reset();
 
  private:
-  using Stamps = std::shared_ptr<const std::vector<FileStamp>>;
-
   Task<Capture> try_capture(ProcessInstance& instance, Inputs& inputs);
   Task<> copy_to_host(RegionHandle region, Capture& capture);
   Task<> write(Snapshot snapshot, Capture capture);

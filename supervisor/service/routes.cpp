@@ -91,6 +91,17 @@ Task<Claim> Launcher::take_resting(Attempt& attempt) {
   co_return Claim();
 }
 
+Task<> Launcher::prepare_wake() {
+  const bool has_copy =
+      !context_.instances.in_place(Role::kResting).empty() || !context_.instances.in_place(Role::kParked).empty();
+  if (context_.slab_bytes == 0 || has_copy || snapshots_.id().empty()) co_return;
+  std::optional<Snapshot> snapshot = co_await snapshots_.find();
+  if (!snapshot) co_return;
+  Attempt attempt;
+  Claim copy = co_await restore(std::move(*snapshot), Role::kResting, attempt, true);
+  copy.release();
+}
+
 // Gives no instance if the store turns out to have no snapshot that can be used or, for a cold start, to have gained
 // one.
 Task<Claim> Launcher::take(Route route, Role role, Attempt& attempt) {
@@ -160,7 +171,7 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
     co_await inputs_.adopt(instance, snapshot);
     if (role == Role::kStandby && instance.baseline) {
       co_await instance.restore_context(attempt.phases);
-    } else if (role != Role::kParked) {
+    } else if (role != Role::kParked && role != Role::kResting) {
       co_await put_to_work(instance, attempt);
     }
   } catch (const NoRoom&) {

@@ -103,6 +103,7 @@ Task<std::optional<Snapshot>> SnapshotKeeper::find() {
     bytes_ = result.found->bytes;
   } else {
     forget();
+    if (!context_.uses_slabs()) release_baseline();
     if (!result.problem.empty() && result.problem != problem_) {
       log_warning("{}: cannot restore: {}", context_.config.name, result.problem);
     }

@@ -79,6 +79,7 @@ struct ObservedState {
   bool has_reference = false;              // an instance has set the tuning and the canary's answer for the others
   bool lacks_snapshot = false;
   bool can_checkpoint = false;
+  bool shares_slabs = false;  // a standby has none of its own
   size_t waiting = 0;
   size_t inside = 0;
   Instant last_request;

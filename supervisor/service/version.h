@@ -28,6 +28,8 @@ class Routes {
   // Starts an instance for the purpose, dumps it, and proves the snapshot by restoring it. Without `anew`, one that
   // the store has will do. Gives the reply to `snapshot create`.
   virtual Task<Json> take_snapshot(bool anew) = 0;
+  // For a parked version whose replicas were ended: restores a checkpointed copy of its snapshot, for the wake to use.
+  virtual Task<> prepare_wake() { co_return; }
   // Kills every instance and drops the regions. The next instance starts from the files.
   virtual void reset() = 0;
   // Fills in `has_reference`, `lacks_snapshot` and `can_checkpoint`.

@@ -96,7 +96,7 @@ struct Dump {
 
   // A file that is in the middle of a transaction counts even in a cache.
   void list_files(const DumpRequest& request, const std::vector<pid_t>& pids, WallClock::time_point started) {
-    std::vector<FileStamp>& files = manifest.files = stamp_dependencies(request.depends_on, pids, started);
+    files = stamp_dependencies(request.depends_on, pids, started);
     std::erase_if(files, [this](const FileStamp& file) { return is_private(manifest, file.path); });
     files.insert(files.end(), request.inputs.files.begin(), request.inputs.files.end());
     for (const FileLock& lock : manifest.locks) {
@@ -122,6 +122,7 @@ struct Dump {
     manifest.shared_files = save_shared_files(shm, manifest.temporary, image);
     std::error_code left_as_by_a_crash;
     for (const std::string& path : manifest.temporary) fs::remove_all(path, left_as_by_a_crash);
+    write_all(open_file(image / kStampsPart, O_WRONLY | O_CREAT | O_EXCL).get(), encode_stamps(files), kStampsPart);
     manifest.parts = describe_parts(image);
     manifest.created = WallClock::now();
     const auto pin = std::make_shared<UniqueFd>(pin_folder(draft->folder()));  // before a prune can see it
@@ -131,6 +132,7 @@ struct Dump {
   }
 
   Manifest manifest;
+  std::vector<FileStamp> files;
   uint64_t memory_bytes = 0;
   UniqueFd shm;
   std::optional<Draft> draft;

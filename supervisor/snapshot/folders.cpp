@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "supervisor/process/procfs.h"
+#include "supervisor/snapshot/checksum.h"
 
 namespace stoker {
 namespace {
@@ -105,28 +106,34 @@ std::string read_document(const fs::path& file, std::string_view what) {
   return read_file(file);
 }
 
-// A manifest may list ten thousand inputs, and a recovery must not wait while it is parsed once more.
-Manifest parse_or_recall(std::string_view text) {
+// Adds the stamps that are in a part of their own. Recent ones are remembered, as every recovery needs them.
+Manifest parse_with_stamps(std::string_view text, const fs::path& folder) {
   struct Recent {
     std::mutex mutex;
-    std::list<std::pair<Digest, Manifest>> manifests;  // the latest first
+    std::list<std::pair<std::string, Stamps>> stamps;  // by checksum, the latest first
   };
   constexpr size_t kMostRecent = 32;
   static Recent& recent = *new Recent;  // never destroyed: a cancelled task's thread may be here at exit
-  const Digest digest = hash_text(text);
+  Manifest manifest = parse_manifest(text);
+  const auto part = std::ranges::find(manifest.parts, kStampsPart, &Part::name);
+  if (part == manifest.parts.end()) return manifest;
   const std::scoped_lock lock(recent.mutex);
-  const auto found =
-      std::ranges::find_if(recent.manifests, [&digest](const auto& each) { return each.first == digest; });
-  if (found != recent.manifests.end()) return found->second;
-  recent.manifests.emplace_front(digest, parse_manifest(text));
-  if (recent.manifests.size() > kMostRecent) recent.manifests.pop_back();
-  return recent.manifests.front().second;
+  auto found = std::ranges::find(recent.stamps, part->checksum, &std::pair<std::string, Stamps>::first);
+  if (found == recent.stamps.end()) {
+    verify_parts(folder / kImageFolder, {*part});
+    found = recent.stamps.emplace(
+        recent.stamps.begin(), part->checksum,
+        share(decode_stamps(read_document(folder / kImageFolder / kStampsPart, "its list of inputs"))));
+    if (recent.stamps.size() > kMostRecent) recent.stamps.pop_back();
+  }
+  manifest.files = found->second;
+  return manifest;
 }
 
 Manifest read_manifest(const fs::path& folder) {
   const std::string text = read_document(folder / kManifestFile, "its manifest");
   if (const std::string reason = why_untrusted(folder / kImageFolder); !reason.empty()) throw Error(reason);
-  Manifest manifest = parse_or_recall(text);
+  Manifest manifest = parse_with_stamps(text, folder);
   if (manifest.id != folder.filename()) fail("its manifest is that of snapshot {}", manifest.id);
   return manifest;
 }
@@ -297,7 +304,7 @@ std::optional<Snapshot> Draft::try_publish(std::string_view manifest_text) {
   if (is_there(regions())) seal_files_in(regions());
   write_file_atomically(folder_ / kManifestFile, manifest_text);
 
-  Snapshot snapshot = describe(parse_or_recall(manifest_text), folder_);
+  Snapshot snapshot = describe(parse_with_stamps(manifest_text, folder_), folder_);
   snapshot.path = folder_.parent_path() / snapshot.id;
   if (!move_folder(folder_, snapshot.path)) return std::nullopt;
   folder_.clear();

@@ -8,7 +8,6 @@
 #include <cctype>
 #include <map>
 
-#include "base/parallel.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "supervisor/snapshot/stamps.h"
@@ -228,21 +227,6 @@ bool is_suspect(const FileStamp& input, const WriteWatcher& writes) {
   return fs::is_directory(input.path, gone) && !holds_code(*now);
 }
 
-std::vector<FileStamp> touched_among(const std::vector<FileStamp>& inputs) {
-  constexpr size_t kBatch = 1000;  // fewer are not worth a thread
-  constexpr int kMostThreads = 4;
-  static const int threads = std::min(usable_cores(), kMostThreads);
-  std::vector<std::vector<FileStamp>> batches((inputs.size() + kBatch - 1) / kBatch);
-  parallel_for(batches.size(), threads, [&](size_t batch, int /*thread*/) {
-    for (size_t i = batch * kBatch; i < std::min(inputs.size(), (batch + 1) * kBatch); ++i) {
-      if (!is_untouched(inputs[i])) batches[batch].push_back(inputs[i]);
-    }
-  });
-  std::vector<FileStamp> touched;
-  for (const std::vector<FileStamp>& batch : batches) touched.insert(touched.end(), batch.begin(), batch.end());
-  return touched;
-}
-
 }  // namespace
 
 bool is_installed(const std::string& path) {
@@ -265,7 +249,8 @@ std::vector<InputChange> find_changes(const std::vector<FileStamp>& inputs, cons
   using By = InputChange::By;
   std::vector<InputChange> changes;
   bool skip_others = only_workers;
-  for (const FileStamp& input : touched_among(inputs)) {
+  for (const FileStamp* touched : touched_among(inputs)) {
+    const FileStamp& input = *touched;
     By by = By::kOthers;
     if (!is_installed(input.path)) {
       if (is_suspect(input, writes)) by = By::kUnknown;

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "ipc/wire.h"
 
 namespace stoker {
 namespace {
@@ -68,6 +69,7 @@ void keys(auto& io, Wiring& wiring) {
 
 void keys(auto& io, Manifest& manifest) {
   SnapshotInfo& info = manifest.info;
+  io("format", manifest.format);
   io("id", manifest.id)("worker", info.worker)("created_ms", manifest.created)("identity", info.identity);
   io("gpu_uuid", info.gpu_uuid)("regions", info.regions)("canary", info.canary)("tuning", info.tuning);
   io("warm_up_ms", info.warm_up)("port", info.port)("host", manifest.host)("criu", manifest.criu_version);
@@ -115,6 +117,11 @@ class Writer {
     } catch (const Json::type_error&) {
       return std::vector<uint8_t>(text.begin(), text.end());
     }
+  }
+
+  static Json write(Stamps& stamps) {
+    std::vector<FileStamp> copy = *stamps;
+    return write(copy);
   }
 
   static Json write(Identity& identity) {
@@ -199,6 +206,12 @@ class Reader {
     std::vector<uint8_t> bytes;
     read(json, bytes);
     text.assign(bytes.begin(), bytes.end());
+  }
+
+  void read(const Json& json, Stamps& stamps) const {
+    std::vector<FileStamp> all;
+    read(json, all);
+    stamps = share(std::move(all));
   }
 
   void read(const Json& json, Identity& identity) const {
@@ -308,10 +321,24 @@ bool has_region(const Manifest& manifest, std::string_view name) {
 
 Json to_json(const Manifest& manifest) {
   Manifest copy = manifest;
-  Json json = Json::object();
-  json["format"] = has_region(manifest, kBaselineRegion) ? kSnapshotFormat : 1;
-  json.update(Writer::write(copy));
-  return json;
+  return Writer::write(copy);
+}
+
+std::string encode_stamps(const std::vector<FileStamp>& stamps) {
+  Frame frame;
+  wire::Writer(frame).put(stamps);
+  return std::move(frame.payload);
+}
+
+std::vector<FileStamp> decode_stamps(std::string bytes) {
+  Frame frame{.payload = std::move(bytes)};
+  std::vector<FileStamp> stamps;
+  wire::Reader(frame).get(stamps);
+  const auto is_unknown = [](const FileStamp& stamp) {
+    return static_cast<size_t>(stamp.kind) >= kStampKindNames.size();
+  };
+  if (std::ranges::any_of(stamps, is_unknown)) fail_input("{} has an input of an unknown kind", kStampsPart);
+  return stamps;
 }
 
 std::string write_manifest(const Manifest& manifest) { return text_with_checksum(to_json(manifest)); }

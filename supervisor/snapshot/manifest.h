@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,8 +24,7 @@ namespace stoker {
 
 inline constexpr int kSnapshotFormat = 2;
 
-// The region that holds the baseline of a program's slabs. Format 1 has none, and a snapshot without one keeps that
-// format.
+// The region that holds the baseline of a program's slabs.
 inline constexpr const char* kBaselineRegion = "stoker/baseline";
 
 // Named values that must be equal for a snapshot to be used, such as "model", "settings", "driver" and "GPU". They are
@@ -84,6 +84,17 @@ struct FileStamp {
 
 inline constexpr std::array<std::string_view, 5> kStampKindNames{"contents", "exists", "missing", "link", "modules"};
 
+// A Python server has tens of thousands of stamps, so they are shared and never copied.
+using Stamps = std::shared_ptr<const std::vector<FileStamp>>;
+inline Stamps share(std::vector<FileStamp> stamps) {
+  return std::make_shared<const std::vector<FileStamp>>(std::move(stamps));
+}
+
+// Parsing that many as JSON would take a second, so format 2 keeps them in this part.
+inline constexpr std::string_view kStampsPart = "inputs.bin";
+std::string encode_stamps(const std::vector<FileStamp>& stamps);
+std::vector<FileStamp> decode_stamps(std::string bytes);  // throws an Error
+
 struct ProcessRecord {
   pid_t pid = 0;  // inside the sandbox
   std::string name;
@@ -114,6 +125,7 @@ struct SharedFile {
 };
 
 struct Manifest {
+  int format = kSnapshotFormat;
   std::string id;  // 16 hexadecimal digits
   WallClock::time_point created;
   SnapshotInfo info;
@@ -121,7 +133,7 @@ struct Manifest {
   std::string criu_version;
   Wiring wiring;
   std::vector<ProcessRecord> processes;  // the main one first
-  std::vector<FileStamp> files;
+  Stamps files = share({});
   std::vector<SharedFile> shared_files;
   std::vector<Part> parts;
   Credentials credentials;             // of the main process

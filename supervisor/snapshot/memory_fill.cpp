@@ -1,10 +1,13 @@
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <map>
 
+#include "base/parallel.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/checksum.h"
 #include "supervisor/snapshot/memory.h"
@@ -26,17 +29,35 @@ class Target {
     if (std::cmp_less(written, bytes.size())) fail("cannot put back all the memory of process {}", pid_);
   }
 
+  // The kernel gathers shared memory into a huge page only on request, and only where a page is there already. If it
+  // cannot, the pages stay small.
+  void make_huge(uint64_t address, uint64_t bytes) const {
+    constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1
+    for (uint64_t page = address; page < address + bytes; page += kHugePageBytes) {
+      char byte = 0;
+      const iovec here{&byte, 1};
+      const iovec there{reinterpret_cast<void*>(page), 1};
+      ::process_vm_readv(pid_, &here, 1, &there, 1, 0);
+    }
+    const iovec range{reinterpret_cast<void*>(address), bytes};
+    ::syscall(SYS_process_madvise, pidfd_.get(), &range, 1, kCollapse, 0);
+  }
+
  private:
   pid_t pid_;
   UniqueFd pidfd_;
 };
 
+std::vector<PageRun> read_runs(const fs::path& file) {
+  const UniqueFd fd = open_file(file, O_RDONLY);
+  std::vector<PageRun> runs(size_of(fd.get()) / sizeof(PageRun));
+  read_exactly_at(fd.get(), std::as_writable_bytes(std::span(runs)), 0, file.native());
+  return runs;
+}
+
 class Filler {
  public:
-  Filler(const fs::path& extents_file, const std::vector<pid_t>& pids) {
-    const UniqueFd fd = open_file(extents_file, O_RDONLY);
-    extents_.resize(size_of(fd.get()) / sizeof(PageRun));
-    read_exactly_at(fd.get(), std::as_writable_bytes(std::span(extents_)), 0, extents_file.native());
+  Filler(const fs::path& extents_file, const std::vector<pid_t>& pids) : extents_(read_runs(extents_file)) {
     for (const PageRun& extent : extents_) {
       offsets_.push_back(offsets_.back() + extent.bytes);
       if (!targets_.contains(extent.pid)) targets_.emplace(extent.pid, with_inner_pid(pids, extent.pid));
@@ -73,6 +94,11 @@ class Filler {
 }  // namespace
 
 void fill_memory(const fs::path& image, const Part& memory, const std::vector<pid_t>& pids) {
+  const std::vector<PageRun> huge =
+      fs::exists(image / kHugePart) ? read_runs(image / kHugePart) : std::vector<PageRun>();
+  parallel_for(huge.size(), usable_cores(), [&](size_t index, int /*thread*/) {
+    Target(with_inner_pid(pids, huge[index].pid)).make_huge(huge[index].address, huge[index].bytes);
+  });
   const Filler filler(image / kExtentsPart, pids);
   if (filler.bytes() != memory.bytes) throw CorruptImage(formatted("{} does not fit {}", kExtentsPart, kMemoryPart));
   verify_parts(image, {memory},

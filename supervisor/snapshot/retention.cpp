@@ -22,7 +22,7 @@ Digest version_of(const Manifest& manifest) {
   for (const auto& [name, value] : manifest.info.identity) {
     if (name != "device") text += name + '\0' + value + '\0';
   }
-  for (const FileStamp& file : manifest.files) text += file.path + '\0' + file.checksum + '\0';
+  for (const FileStamp& file : *manifest.files) text += file.path + '\0' + file.checksum + '\0';
   return hash_text(text);
 }
 

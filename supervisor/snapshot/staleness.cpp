@@ -63,10 +63,11 @@ std::vector<std::string> find_reasons(const Snapshot& snapshot, const Identity& 
   reasons.push_back(how_the_cpu_differs(manifest.host));
   reasons.push_back(how_the_user_differs(manifest));
   std::erase(reasons, "");
-  for (const FileStamp& file : manifest.files) {
+  if (reasons.size() >= enough) return {one_line(reasons.front())};
+  for (const FileStamp* file : touched_among(*manifest.files)) {
     if (reasons.size() >= enough) break;
-    const std::string change = how_changed(file);
-    if (!change.empty()) reasons.push_back(formatted("depends on {}, which {}", file.path, change));
+    const std::string change = how_changed(*file);
+    if (!change.empty()) reasons.push_back(formatted("depends on {}, which {}", file->path, change));
   }
   for (std::string& reason : reasons) reason = one_line(reason);
   return reasons;

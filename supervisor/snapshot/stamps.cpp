@@ -10,7 +10,9 @@
 #include <mutex>
 
 #include "base/hash.h"
+#include "base/parallel.h"
 #include "base/text.h"
+#include "base/units.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/checksum.h"
 
@@ -141,9 +143,21 @@ std::string quick_checksum_of(const FileStamp& stamp) {
 }
 
 bool is_untouched(const FileStamp& stamp) {
-  if (stamp.kind == Kind::kLink) return false;
+  if (stamp.kind == Kind::kLink) return stamp.checksum == checksum_of(stamp);
   const std::optional<FileStamp> now = look_at(stamp.path);
   return stamp.kind == Kind::kMissing ? !now : now && untouched(stamp, *now);
+}
+
+std::vector<const FileStamp*> touched_among(const std::vector<FileStamp>& stamps) {
+  constexpr size_t kBatch = 1000;  // fewer are not worth a thread
+  static const int threads = usable_cores();
+  std::vector<const FileStamp*> touched(stamps.size());
+  parallel_for(divide_up(stamps.size(), kBatch), threads, [&](size_t batch, int /*thread*/) {
+    for (size_t i = batch * kBatch; i < std::min(stamps.size(), (batch + 1) * kBatch); ++i)
+      touched[i] = is_untouched(stamps[i]) ? nullptr : &stamps[i];
+  });
+  std::erase(touched, nullptr);
+  return touched;
 }
 
 std::string how_changed(const FileStamp& stamp) {

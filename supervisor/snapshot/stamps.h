@@ -23,6 +23,8 @@ std::string quick_checksum_of(const FileStamp& stamp);
 
 // By one stat() alone. If not, it may still be unchanged.
 bool is_untouched(const FileStamp& stamp);
+// The others, in their order. It uses every core.
+std::vector<const FileStamp*> touched_among(const std::vector<FileStamp>& stamps);
 // Empty if it is as it was, or else words such as "has changed" or "is gone".
 std::string how_changed(const FileStamp& stamp);
 

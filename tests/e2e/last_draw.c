@@ -1,5 +1,5 @@
-// Preloaded into llama-server. Stoker's library sends a datagram for each token that is drawn, and the process is killed
-// at the one that uses up the file $STOKER_TEST_FUSE: each draw takes a byte off it.
+// Preloaded into llama-server. Stoker's library sends a datagram for each token that is drawn, and the process is
+// killed at the one that uses up the file $STOKER_TEST_FUSE: each draw takes a byte off it.
 
 #include <dlfcn.h>
 #include <signal.h>

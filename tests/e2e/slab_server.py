@@ -1,13 +1,16 @@
-"""slab_server.py PORT MIB [child]: a program that knows nothing of Stoker, and has that much GPU memory.
+"""slab_server.py PORT MIB [child|busy]: a program that knows nothing of Stoker, and has that much GPU memory.
 
 A third of it holds "weights" that are never written again, and the rest is a cache of zeros. With `child`, a child
-process holds the memory, and is replaced when it exits in good order.
+process holds the memory, and is replaced when it exits in good order. With `busy`, a thread keeps reading the weights.
 """
 
 import ctypes
 import json
 import os
 import sys
+import threading
+import time
+import urllib.parse
 import uuid
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -51,6 +54,15 @@ def load():
     allocate("cache", mib - mib // 3, found_as_a_runtime_does(b"cuMemAlloc"))
     note("weights", BIRTH)
     note("cache", "")
+    if "busy" in sys.argv:
+        threading.Thread(target=keep_reading, args=[context], daemon=True).start()
+
+
+def keep_reading(context):
+    cuda("cuCtxPushCurrent_v2", context)
+    while note("weights") == BIRTH:
+        time.sleep(0.001)
+    os.abort()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -80,7 +92,9 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(reply)
         if verb == "exit":
-            sys.exit()
+            (sys.exit if rest == "politely" else os._exit)(0)
+        if verb == "say":
+            print(urllib.parse.unquote(rest))
 
     do_POST = do_GET
 
@@ -89,7 +103,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 server = HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
-while sys.argv[3:] and os.fork():
+while "child" in sys.argv and os.fork():
     if os.wait()[1] != 0:
         os.read(os.pipe()[0], 1)  # as an engine's front end does, it outlives its child's death
 load()

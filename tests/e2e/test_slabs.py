@@ -2,6 +2,7 @@
 
 import os
 import signal
+import urllib.parse
 from pathlib import Path
 
 import psutil
@@ -83,9 +84,10 @@ def test_a_park_keeps_what_the_program_has_written(on_a_gpu):
 def test_a_parked_engine_drops_its_cache_and_all_its_memory(on_fake_gpus, fake_host):
     server = on_fake_gpus({"app": slab_program(preset="vllm")})
     birth = server.get("/write/cache/dropped")["birth"]
-    assert server.ask("park", "app")["instances"] == []
-    wait_for(lambda: fake_host.used_mib() == 0, "the slabs to be freed")
-    assert contents(server) == (birth, birth, "")
+    server.cli("park", "app")
+    wait_for(lambda: [each["state"] for each in server.worker()["instances"]] == ["parked"], "a copy for the wake")
+    assert fake_host.used_mib() == 0
+    assert contents(server) == (birth, birth, "") and server.worker()["last_recovery"]["route"] == "parked"
 
 
 def test_a_migration_takes_the_slabs_along(on_fake_gpus, fake_host):
@@ -148,15 +150,46 @@ def test_the_death_of_the_process_that_holds_the_gpu_is_the_instances(on_a_gpu):
     assert f"process {child.pid}, which held the GPU" in server.events("death")[0]["cause"]
 
 
-def test_a_server_may_replace_its_own_children(on_fake_gpus, fake_host):
+def test_the_gpu_holder_of_a_program_that_was_started_cold_is_watched_too(on_fake_gpus):
+    server = on_fake_gpus({"app": slab_program(30, "child", recovery=["cold"])})
+    pid = server.wait()
+    (child,) = psutil.Process(pid).children()
+    wait_for(lambda: "stoker-lifeline" in Path(f"/proc/{child.pid}/maps").read_text(), "it to be watched")
+    child.send_signal(signal.SIGKILL)
+    assert server.recovery_from(pid)["route"] == "cold"
+
+
+def test_a_thread_that_uses_the_gpu_waits_while_the_slabs_are_away(on_a_gpu):
+    server = on_a_gpu(slab_program(30, "busy", recovery=["standby", "snapshot"]))
+    birth = server.get()["birth"]
+    server.wait(standby=1)
+    assert server.kill_worker()["route"] == "standby" and contents(server) == (birth, birth, "")
+
+
+@pytest.mark.parametrize("how", ["politely", "abruptly"])
+def test_a_server_may_replace_its_own_children(on_fake_gpus, fake_host, how):
     server = on_fake_gpus({"app": slab_program(30, "child", retry_safe=True)})
-    pid, child = server.wait(), server.get("/exit")["pid"]
+    pid, child = server.wait(), server.get(f"/exit/{how}")["pid"]
     assert server.get()["pid"] != child and server.pids() == [pid]
     wait_for(lambda: fake_host.used_mib() == 30, "the old child's slabs to be freed")
 
 
-def test_what_slabs_cannot_do_is_refused_and_a_users_own_library_is_kept(on_fake_gpus):
+def test_a_users_own_library_is_kept(on_fake_gpus):
     server = on_fake_gpus({"app": slab_program(env={"LD_PRELOAD": SABOTEUR["LD_PRELOAD"]})})
     assert "saboteur.so" in Path(f"/proc/{server.wait()}/maps").read_text()
-    assert server.get("/share")["result"] == 801
-    wait_for(lambda: "slabs = false" in server.cli("logs", "app").stdout, "the reason")
+    assert server.kill_worker()["repaired_bytes"] == 0
+
+
+def test_a_program_that_slabs_cannot_serve_goes_on_without_them_for_good(on_fake_gpus):
+    first = on_fake_gpus({"app": slab_program(retry_safe=True)})
+    pid = first.wait()
+    first.get("/say/" + urllib.parse.quote("stoker: the program needs `slabs = false`, as it calls a client"))
+    wait_for(lambda: "a client" in first.cli("logs", "app").stdout, "a client's text in its output")
+    assert first.pids() == [pid]
+
+    assert first.get("/share")["result"] == 0
+    assert "cudaIpcGetMemHandle" in first.events("slabs_given_up")[0]["message"]
+    first.close()
+    second = on_fake_gpus({"app": slab_program()})
+    pid = second.wait()
+    assert second.get("/share")["result"] == 0 and second.pids() == [pid]

@@ -7,7 +7,6 @@
 
 #include "base/hash.h"
 #include "base/host_memory.h"
-#include "base/install.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "supervisor/driver/hazards.h"
@@ -95,7 +94,7 @@ Launch CommandInstance::prepare_launch() {
   launch.readable = program_.files();
   launch.watched = is_watched(context().config);
   launch.copyable = may_be_snapshotted(context().config);
-  if (context().uses_slabs()) append_to_list(launch.env, "LD_PRELOAD", ':', own_program("stoker-slabs.so"));
+  launch.slabs = context().uses_slabs();
   add_plugin(command(), launch.env);
   for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
   if (command().ready.kind == Readiness::Kind::kNotify) {
@@ -112,12 +111,22 @@ void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool restored) {
   begin_probing();
 }
 
+void CommandInstance::enlist() {
+  stop_watching();
+  watch_slab_holders();
+}
+
 void CommandInstance::begin_probing() {
   if (!command().liveness.empty()) liveness_ = Job(probe_liveness());
   if (command().engine != KnownEngine::kNone) watchdog_ = Job(watch_for_hang());
 }
 
 void CommandInstance::on_line(const std::string& line) {
+  const auto says_so = [](pid_t process) { return !threads_named(process, kUnfitThread).empty(); };
+  if (line.starts_with(kUnfitLine) && alive() && std::ranges::any_of(pids(), says_so)) {
+    die("it is unfit for slabs");
+    program_.give_up_slabs(line.substr(kUnfitLine.size()));
+  }
   if (command().ready.kind != Readiness::Kind::kLog || line.find(command().ready.text) == std::string::npos) return;
   logged_ready_ = true;
   changed_.notify_all();

@@ -15,7 +15,7 @@ class CommandInstance : public ProcessInstance {
  public:
   CommandInstance(WorkerContext& context, Role role, CommandProgram& program);
 
-  void enlist() override { stop_watching(); }
+  void enlist() override;
   Task<> withdraw(Instant deadline) override;
   Task<> rest() override;
   Task<> end_gracefully() override;

@@ -7,6 +7,7 @@
 #include "base/overloaded.h"
 #include "base/text.h"
 #include "supervisor/instance/devices.h"
+#include "supervisor/process/procfs.h"
 #include "supervisor/runtimes/command/command_instance.h"
 #include "supervisor/runtimes/command/program_files.h"
 
@@ -71,7 +72,31 @@ std::map<std::string, std::string> default_environment(uint16_t port, bool check
   return env;
 }
 
+void CommandProgram::recall_fitness_for_slabs() {
+  const std::string noted = read_if_present(context_.host.state.unfit_for_slabs(context_.config.name));
+  context_.unfit_for_slabs = context_.unfit_for_slabs || noted == to_text(Json(command().argv));
+}
+
+// The snapshot's identity names the slabs, so the next instance starts cold.
+void CommandProgram::give_up_slabs(std::string_view call) {
+  context_.unfit_for_slabs = true;
+  context_.slab_bytes = 0;
+  context_.host.events.record(context_.config.name, "slabs_given_up", LogLevel::kWarning,
+                              formatted("it calls {}, which slabs cannot serve; starting it again without them", call));
+  for (const auto& instance : context_.instances.all()) {
+    if (instance->role != Instance::Role::kActive) instance->kill();
+  }
+  const fs::path note = context_.host.state.unfit_for_slabs(context_.config.name);
+  try {
+    make_private_folder(note.parent_path());
+    write_file_atomically(note, to_text(Json(command().argv)));
+  } catch (const Error& error) {
+    log_warning("{}: {}", context_.config.name, error.what());
+  }
+}
+
 Task<> CommandProgram::prepare() {
+  recall_fitness_for_slabs();
   co_await choose_device(true);
   std::vector<Place> named;
   for (const std::string& uuid : command().devices.empty() ? std::vector<std::string>() : gpus_to_show())
@@ -131,6 +156,7 @@ Json CommandProgram::serialize() const { return {{"files", files_}, {"gpu_bytes"
 void CommandProgram::inherit(const Json& saved) {
   saved.at("files").get_to(files_);
   gpu_bytes_ = saved.at("gpu_bytes");
+  recall_fitness_for_slabs();
 }
 
 }  // namespace stoker

@@ -40,6 +40,8 @@ class CommandProgram : public Program {
   // What the driver's checkpoint holds of an instance's GPU memory.
   uint64_t bytes_outside_slabs() const { return gpu_bytes_ - std::min(gpu_bytes_, context_.slab_bytes); }
   std::vector<std::string> gpus_to_show() const;
+  void recall_fitness_for_slabs();
+  void give_up_slabs(std::string_view call);
 
   std::vector<fs::path> files_;
   uint64_t gpu_bytes_ = 0;  // that a warm instance holds beyond the regions, once measured

@@ -39,6 +39,16 @@ void record_park(Service& service, Command::ParkCause cause, const Phases& phase
   ++service.state.history.counts["parks"];
 }
 
+// The version is held because a rollout may replace it meanwhile.
+Task<> prepare_wake(std::shared_ptr<Version> version) {
+  try {
+    co_await version->routes().prepare_wake();
+    co_await version->memory().evict();  // which counts the copy's RAM
+  } catch (const Error& error) {
+    log_warning("{}: cannot prepare its wake: {}", version->config.name, error.what());
+  }
+}
+
 }  // namespace
 
 Task<Json> park(Service& service, Command::ParkCause cause) {
@@ -69,6 +79,7 @@ Task<Json> park(Service& service, Command::ParkCause cause) {
     service.state.wanted.awake = false;
     service.enter(Phase::kParked);
     record_park(service, cause, phases, freed);
+    if (service.state.seen.shares_slabs) service.upkeep = service.watch(prepare_wake(service.current));
     co_return Json();
   } catch (const Error& error) {
     service.state.history.park_tried_at = Clock::now();
@@ -111,6 +122,7 @@ Task<> take_off_device(Service& service, bool end_all) {
 Task<> wake(Service& service) {
   ServiceState& state = service.state;
   Attempt attempt(Attempt::Cause::kWake);
+  co_await service.upkeep.join();  // prepare_wake() has begun what this would do anew
   Instant log_at = after(kQuietWait);
   const auto keep_waiting = [&](const std::string& holdup) {
     if (Clock::now() > log_at) {

@@ -17,7 +17,7 @@ Task<bool> fits_beside_current(Service& service, Version& next, const Rollout& r
   const ObservedState& seen = service.state.seen;
   if (service.state.phase == Phase::kStarting) co_return false;  // what has never served is not worth its room
   // A standby has all the memory that it needs, unless it is waiting for the replica's slabs.
-  const bool whole_standby = seen.count(Role::kStandby) > 0 && !(next.config.command && next.config.command->slabs);
+  const bool whole_standby = seen.count(Role::kStandby) > 0 && !seen.shares_slabs;
   if (&next == service.current.get() && whole_standby && rollout.snapshot.empty()) co_return true;
   const bool fits = co_await next.memory().has_room_beside(*service.current);
   if (fits) co_return true;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/file.h"
 #include "base/units.h"
 #include "supervisor/driver/chunk_kernels.h"
 #include "tests/kernels/gpu_support.h"
@@ -62,7 +63,7 @@ TEST_F(GpuMoverTest, ReclaimingKeepsNoMemory) {
   EXPECT_GT(after + 100 * kMiB, before);
 }
 
-TEST_F(GpuMoverTest, ChunksAreHashedAsTheReferenceDoesAndCopiedBothWays) {
+TEST_F(GpuMoverTest, ChunksAreHashedAsTheReferenceDoesZeroedAndReadFromAFile) {
   const GpuMover mover(first_gpu());
   ChunkKernels kernels(mover);
   ASSERT_TRUE(kernels.compiled());
@@ -73,17 +74,16 @@ TEST_F(GpuMoverTest, ChunksAreHashedAsTheReferenceDoesAndCopiedBothWays) {
   const std::vector<std::byte> zeros(kChunkBytes);
   const ChunkKey key(99);
 
-  cu::pin(host, 3 * kChunkBytes, 0);
-  for (const int pinned : {0, 1}) {
-    const std::byte* from = host + pinned * kChunkBytes;
-    kernels.copy(std::vector<ChunkKernels::Copy>{{from, chunks[pinned]}, {nullptr, chunks[1 - pinned]}}, pinned);
+  const UniqueFd file = make_memfd("chunks", 0);
+  write_all(file.get(), {reinterpret_cast<const char*>(host), 3 * kChunkBytes}, "chunks");
+  for (const size_t filled : {0, 1}) {
+    const uint64_t offset = (1 + filled) * kChunkBytes;
+    kernels.read(file.get(), std::vector<ChunkKernels::Read>{{offset, chunks[filled]}});
+    kernels.zero(std::span(chunks).subspan(1 - filled, 1));
     const std::vector<ChunkDigest> digests = kernels.hash(chunks, 99);
-    EXPECT_EQ(digests[pinned], hash_chunk(from, key));
-    EXPECT_EQ(digests[1 - pinned], hash_chunk(zeros.data(), key));
-    kernels.copy(std::vector<ChunkKernels::Copy>{{chunks[pinned], host + 2 * kChunkBytes}}, pinned);
-    EXPECT_EQ(std::memcmp(from, host + 2 * kChunkBytes, kChunkBytes), 0);
+    EXPECT_EQ(digests[filled], hash_chunk(host + offset, key));
+    EXPECT_EQ(digests[1 - filled], hash_chunk(zeros.data(), key));
   }
-  cu::unpin(host);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ class StoreTest : public testing::Test {
 
   Snapshot depending_on(const fs::path& path) {
     Manifest manifest = sample();
-    manifest.files = stamp_dependencies({path}, {}, WallClock::now() + 1s);
+    manifest.files = share(stamp_dependencies({path}, {}, WallClock::now() + 1s));
     return add(manifest);
   }
 
@@ -59,13 +59,13 @@ TEST(Manifest, KeepsAnyBytes) {
   manifest.info.tuning = "größe\n\"quoted\"";
   manifest.info.warm_up = 1500ms;
   manifest.info.visible_gpus = {"GPU-1", "GPU-0"};
-  manifest.files = {{"/opt/caf\xe9", 1, -2, 3, "sum"}};
+  manifest.files = share({{"/opt/caf\xe9", 1, -2, 3, "sum"}});
   const Manifest read = parse_manifest(write_manifest(manifest));
   EXPECT_EQ(read.info.canary, manifest.info.canary);
   EXPECT_EQ(read.info.tuning, manifest.info.tuning);
   EXPECT_EQ(read.info.warm_up, 1500ms);
   EXPECT_EQ(read.info.visible_gpus, manifest.info.visible_gpus);
-  EXPECT_EQ(read.files.at(0).path, manifest.files[0].path);
+  EXPECT_EQ(read.files->at(0).path, manifest.files->at(0).path);
   EXPECT_EQ(write_manifest(read), write_manifest(manifest));
 }
 
@@ -203,7 +203,7 @@ TEST_F(StoreTest, OnlyAutomaticSnapshotsAreSupersededByTwoVersionsOrTwoOfTheirOw
     ++count;
     Manifest manifest = sample(formatted("{:016}", count), worker, 100h - count * 1h);
     manifest.info.identity["settings"] = settings;
-    manifest.files = {{.path = "/srv/app.py", .modified_ns = count, .checksum = code}};
+    manifest.files = share({{.path = "/srv/app.py", .modified_ns = count, .checksum = code}});
     add(manifest, origin);
     return ids(superseded(store.list(), "chat"));
   };
@@ -290,8 +290,10 @@ TEST_F(StoreTest, AVeryLargeFileGoesByItsContentsAndIsReadOnce) {
   download("two");
   fs::last_write_time(weights, modified);
   EXPECT_TRUE(why_stale(snapshot).ends_with("has changed"));
-  snapshot.manifest.files.at(0).checksum.clear();  // as 0.1.0 wrote it
-  snapshot.manifest.files.at(0).inode = 0;
+  FileStamp file = snapshot.manifest.files->at(0);
+  file.checksum.clear();  // as 0.1.0 wrote it
+  file.inode = 0;
+  snapshot.manifest.files = share({file});
   EXPECT_EQ(why_stale(snapshot), "");
 }
 

@@ -31,6 +31,7 @@ struct Reservation {
 std::mutex mutex;
 std::map<cu::Allocation, Handle> handles;
 std::map<cu::Address, Reservation> reservations;
+std::map<cu::Address, Mapping> plain_memory;
 cu::Allocation last_handle = 0;
 
 // Runs `body`, which says whether the arguments were valid.
@@ -154,16 +155,20 @@ FAKE_API cu::Result cuMemSetAccess(cu::Address address, size_t bytes, const cu::
   });
 }
 
-// The memory is only counted, and its size stands for its address.
 FAKE_API cu::Result cuMemAlloc_v2(cu::Address* address, size_t bytes) {
-  *address = bytes;
+  if (bytes == 0) return enter_with_context(__func__);
   if (bytes > free_bytes(this_process()->gpus[0])) return cu::kOutOfMemory;
-  this_process()->private_bytes += bytes;
+  const std::scoped_lock lock(mutex);
+  Mapping memory = Mapping::anonymous(bytes);
+  this_process()->private_bytes += memory.size();
+  *address = reinterpret_cast<cu::Address>(memory.data());
+  plain_memory[*address] = std::move(memory);
   return enter_with_context(__func__);
 }
 
 FAKE_API cu::Result cuMemFree_v2(cu::Address address) {
-  this_process()->private_bytes -= address;
+  const std::scoped_lock lock(mutex);
+  if (const auto freed = plain_memory.extract(address)) this_process()->private_bytes -= freed.mapped().size();
   return enter_with_context(__func__);
 }
 

@@ -2,12 +2,16 @@
 // ways: by linking to them, through dlsym, or through cuGetProcAddress, as every CUDA runtime does.
 
 #include <dlfcn.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <string_view>
+#include <thread>
 
+#include "worker/preload/gpu/gate.h"
 #include "worker/preload/gpu/slab_heap.h"
 
 #define STOKER_EXPORT extern "C" __attribute__((visibility("default")))
@@ -25,23 +29,35 @@ Dlsym real_dlsym() {
   return found;
 }
 
-template <typename... Args>
-cu::Result call_driver(const char* name, Args... args) {
+void* find_in_driver(const char* name) {
   static void* const driver = ::dlopen("libcuda.so.1", RTLD_NOW);
-  const auto function =
-      reinterpret_cast<cu::Result (*)(Args...)>(driver != nullptr ? real_dlsym()(driver, name) : nullptr);
-  return function != nullptr ? function(args...) : cu::kNotFound;
+  return driver != nullptr ? real_dlsym()(driver, name) : nullptr;
 }
 
-// The driver offers these only for memory of its own.
-cu::Result refuse(std::string_view what) {
-  const std::string line =
-      formatted("stoker: {} is not possible with slabs; set `slabs = false` for this worker\n", what);
+template <typename... Args>
+cu::Result call(void* function, Args... args) {
+  return function != nullptr ? reinterpret_cast<cu::Result (*)(Args...)>(function)(args...) : cu::kNotFound;
+}
+
+template <typename... Args>
+cu::Result call_driver(const char* name, Args... args) {
+  return call(find_in_driver(name), args...);
+}
+
+// The driver offers these only for memory of its own. See kUnfitLine.
+cu::Result give_up_slabs(std::string_view what) {
+  constexpr std::chrono::seconds kTimeToBeEnded{5};
+  std::array<char, 16> name{};
+  ::prctl(PR_GET_NAME, name.data());
+  ::prctl(PR_SET_NAME, kUnfitThread);
+  const std::string line = formatted("\n{}{}\n", kUnfitLine, what);
   std::ignore = ::write(STDERR_FILENO, line.data(), line.size());
+  std::this_thread::sleep_for(kTimeToBeEnded);
+  ::prctl(PR_SET_NAME, name.data());
   return kNotSupported;
 }
 
-void* ours_for_version(std::string_view name, int version);
+cu::Result substitute(cu::Result result, std::string_view name, int version, void** function);
 
 }  // namespace
 
@@ -60,27 +76,57 @@ STOKER_EXPORT cu::Result cuDevicePrimaryCtxReset_v2(cu::Device device) {
 }
 
 STOKER_EXPORT cu::Result cuIpcGetMemHandle(void* handle, cu::Address address) {
-  if (SlabHeap::of_this_process().contains(address)) return refuse("sharing memory through cudaIpcGetMemHandle");
+  if (SlabHeap::of_this_process().contains(address)) return give_up_slabs("cudaIpcGetMemHandle");
   return call_driver(__func__, handle, address);
 }
 
 STOKER_EXPORT cu::Result cuCtxEnablePeerAccess(cu::Context /*peer*/, unsigned /*flags*/) {
-  return refuse("access from one GPU to another");
+  return give_up_slabs("cudaDeviceEnablePeerAccess");
+}
+
+STOKER_EXPORT cu::Result cuPointerSetAttribute(const void* value, int attribute, cu::Address address) {
+  if (SlabHeap::of_this_process().contains(address)) return give_up_slabs("cuPointerSetAttribute");
+  return call_driver(__func__, value, attribute, address);
+}
+
+// For programs that link to the driver, as compiled kernels' launchers do. None has more than eleven arguments.
+#define STOKER_GATED(name)                                                                                       \
+  STOKER_EXPORT cu::Result name(void* a, void* b, void* c, void* d, void* e, void* f, void* g, void* h, void* i, \
+                                void* j, void* k) {                                                              \
+    static void* const function = behind_gate(find_in_driver(__func__));                                         \
+    return call(function, a, b, c, d, e, f, g, h, i, j, k);                                                      \
+  }
+STOKER_GATED(cuLaunchKernel)
+STOKER_GATED(cuLaunchKernelEx)
+STOKER_GATED(cuLaunchCooperativeKernel)
+STOKER_GATED(cuGraphLaunch)
+STOKER_GATED(cuPointerGetAttribute)
+STOKER_GATED(cuMemcpy)
+STOKER_GATED(cuMemcpyAsync)
+STOKER_GATED(cuMemcpyHtoD_v2)
+STOKER_GATED(cuMemcpyDtoH_v2)
+STOKER_GATED(cuMemcpyDtoD_v2)
+STOKER_GATED(cuMemcpyHtoDAsync_v2)
+STOKER_GATED(cuMemcpyDtoHAsync_v2)
+STOKER_GATED(cuMemcpyDtoDAsync_v2)
+STOKER_GATED(cuMemsetD8_v2)
+STOKER_GATED(cuMemsetD32_v2)
+STOKER_GATED(cuMemsetD8Async)
+STOKER_GATED(cuMemsetD32Async)
+
+// Python's multiprocessing ends its children this way, which passes by the handlers of exit().
+STOKER_EXPORT void _exit(int status) {  // NOLINT(bugprone-reserved-identifier): it is the C library's
+  note_exit(status);
+  while (true) ::syscall(SYS_exit_group, status);
 }
 
 STOKER_EXPORT cu::Result cuGetProcAddress(const char* name, void** function, int version, uint64_t flags) {
-  const cu::Result result = call_driver(__func__, name, function, version, flags);
-  if (void* ours = result == cu::kSuccess && *function != nullptr ? ours_for_version(name, version) : nullptr)
-    *function = ours;
-  return result;
+  return substitute(call_driver(__func__, name, function, version, flags), name, version, function);
 }
 
 STOKER_EXPORT cu::Result cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags,
                                              void* status) {
-  const cu::Result result = call_driver(__func__, name, function, version, flags, status);
-  if (void* ours = result == cu::kSuccess && *function != nullptr ? ours_for_version(name, version) : nullptr)
-    *function = ours;
-  return result;
+  return substitute(call_driver(__func__, name, function, version, flags, status), name, version, function);
 }
 
 namespace {
@@ -92,21 +138,27 @@ struct Intercepted {
 };
 
 // Of two versions of a function, the newer comes first.
-std::array<Intercepted, 7> intercepted() {
+std::array<Intercepted, 8> intercepted() {
   return {{{"cuMemAlloc_v2", 3020, reinterpret_cast<void*>(cuMemAlloc_v2)},
            {"cuMemFree_v2", 3020, reinterpret_cast<void*>(cuMemFree_v2)},
            {"cuDevicePrimaryCtxReset_v2", 11000, reinterpret_cast<void*>(cuDevicePrimaryCtxReset_v2)},
            {"cuIpcGetMemHandle", 0, reinterpret_cast<void*>(cuIpcGetMemHandle)},
            {"cuCtxEnablePeerAccess", 0, reinterpret_cast<void*>(cuCtxEnablePeerAccess)},
+           {"cuPointerSetAttribute", 0, reinterpret_cast<void*>(cuPointerSetAttribute)},
            {"cuGetProcAddress_v2", 12000, reinterpret_cast<void*>(cuGetProcAddress_v2)},
            {"cuGetProcAddress", 0, reinterpret_cast<void*>(cuGetProcAddress)}}};
 }
 
-void* ours_for_version(std::string_view name, int version) {
+// Puts our function in the place of the one that cuGetProcAddress has found.
+cu::Result substitute(cu::Result result, std::string_view name, int version, void** function) {
+  if (result != cu::kSuccess || *function == nullptr) return result;
+  if (needs_gate(name)) *function = behind_gate(*function);
   for (const Intercepted& each : intercepted()) {
-    if (each.symbol.substr(0, each.symbol.find("_v2")) == name && version >= each.since_version) return each.ours;
+    if (each.symbol.substr(0, each.symbol.find("_v2")) != name || version < each.since_version) continue;
+    *function = each.ours;
+    break;
   }
-  return nullptr;
+  return result;
 }
 
 void* ours_for_symbol(std::string_view symbol) {
@@ -117,14 +169,18 @@ void* ours_for_symbol(std::string_view symbol) {
 }
 
 void* dlsym_of_intercepted(void* library, const char* name) {
-  return real_dlsym()(library, name) != nullptr ? ours_for_symbol(name) : nullptr;
+  void* const found = real_dlsym()(library, name);
+  if (found == nullptr) return nullptr;
+  if (!needs_gate(name)) return ours_for_symbol(name);
+  // A search of the whole process finds this library's function, which has the gate already.
+  return found == real_dlsym()(RTLD_DEFAULT, name) && found != find_in_driver(name) ? found : behind_gate(found);
 }
 
 }  // namespace
 
 // A library that is preloaded before this one and asks for the next definition gets ours by the usual search.
 extern "C" Dlsym stoker_choose_dlsym(void* library, const char* name) {
-  const bool ours = library != RTLD_NEXT && name[0] == 'c' && ours_for_symbol(name) != nullptr;
+  const bool ours = library != RTLD_NEXT && name[0] == 'c' && (ours_for_symbol(name) != nullptr || needs_gate(name));
   return ours ? dlsym_of_intercepted : real_dlsym();
 }
 

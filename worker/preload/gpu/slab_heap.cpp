@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/units.h"
+#include "worker/preload/gpu/gate.h"
 
 namespace stoker {
 namespace {
@@ -44,8 +45,8 @@ void SlabHeap::map(cu::Address address, const Allocation& allocation) const {
 
 std::optional<cu::Result> SlabHeap::allocate(cu::Address* address, uint64_t bytes) {
   if (bytes < kLeastSlabBytes || bytes > UINT64_MAX - kGranuleBytes || address == nullptr) return std::nullopt;
-  std::unique_lock lock(mutex_);
-  attached_.wait(lock, [this] { return !detached_; });
+  const GatePass pass;
+  const std::scoped_lock lock(mutex_);
   Allocation allocation{round_up(bytes, kGranuleBytes)};
   cu::Address start = 0;
   try {
@@ -67,8 +68,8 @@ std::optional<cu::Result> SlabHeap::allocate(cu::Address* address, uint64_t byte
 
 bool SlabHeap::free(cu::Address address) {
   {
-    std::unique_lock lock(mutex_);
-    attached_.wait(lock, [this, address] { return !detached_ || !allocations_.contains(address); });
+    const GatePass pass;
+    const std::scoped_lock lock(mutex_);
     const auto entry = allocations_.extract(address);
     if (!entry) return false;
     const CurrentContext current(*context_);
@@ -95,9 +96,12 @@ bool SlabHeap::contains(cu::Address address) {
 }
 
 void SlabHeap::share(bool keep_mapped, const std::function<void(Slab)>& give) {
+  if (!keep_mapped) close_gate();
   const std::scoped_lock lock(mutex_);
+  detached_ = !keep_mapped && !allocations_.empty();
+  if (!keep_mapped && !detached_) open_gate();  // nothing will be attached
+  if (allocations_.empty()) return;
   const CurrentContext current(*context_);
-  detached_ = !keep_mapped;
   if (detached_) cu::synchronize();
   for (auto& [address, allocation] : allocations_) {
     int fd = -1;
@@ -125,8 +129,7 @@ void SlabHeap::finish_attaching() {
   for (const auto& [address, allocation] : allocations_) {
     if (allocation.handle == 0) fail("it was given no memory for its slab at {:#x}", address);
   }
-  detached_ = false;
-  attached_.notify_all();
+  if (std::exchange(detached_, false)) open_gate();
 }
 
 }  // namespace stoker

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "ipc/cuda_context.h"
 #include "ipc/slab_protocol.h"
@@ -13,7 +11,7 @@
 namespace stoker {
 
 // A process's large allocations on its first GPU. Each is one slab: exportable memory behind addresses of its own.
-// Any thread may call. While the slabs are detached, allocate() and free() wait.
+// Any thread may call. While the slabs are detached, the gate of gate.h is closed.
 class SlabHeap {
  public:
   // Never destroyed, as the program's threads may outlive its destructors.
@@ -42,15 +40,16 @@ class SlabHeap {
   void map(cu::Address address, const Allocation& allocation) const;
 
   std::mutex mutex_;
-  std::condition_variable attached_;
-  bool detached_ = false;
+  bool detached_ = false;  // of the slab thread
   std::optional<PrimaryContext> context_;
   cu::AllocationProperties properties_;
   std::map<cu::Address, Allocation> allocations_;
 };
 
 // slab_thread.cpp
-void start_slab_thread();
+void start_slab_thread();  // unless this process has it
+// A process that exits with 0, as a server's recycled child does, has not died.
+void note_exit(int status);
 // Returns once the supervisor holds no descriptor of it.
 void report_freed_slab(cu::Address address);
 

@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <condition_variable>
 #include <csignal>
 #include <cstdlib>
 #include <set>
@@ -23,13 +25,14 @@ struct Connection {
   std::optional<Channel> channel;
   std::optional<Lifeline> lifeline;  // held while the supervisor has this process's slabs
   std::set<cu::Address> freeing;
-  pid_t process = ::getpid();  // a forked child has no thread, and must leave the rest alone
 };
 
-Connection& connection() {
-  static Connection& only = *new Connection;
-  return only;
-}
+// A forked child has no thread, and must leave its copy of the connection alone.
+std::atomic<pid_t> process_with_thread;
+Connection* current_connection = nullptr;
+
+Connection& connection() { return *current_connection; }
+bool has_thread() { return process_with_thread == ::getpid(); }
 
 void send(const SlabMessage& message) {
   const std::scoped_lock lock(connection().mutex);
@@ -101,11 +104,19 @@ void await_signals() {
   }
 }
 
+// The main process has the thread even without slabs, so that its death too is noticed at once. Its parent is the
+// sandbox's init.
+[[gnu::constructor]] void watch_main_process() {
+  if (::getppid() == 1 && ::getsid(0) == ::getpid()) start_slab_thread();
+}
+
 }  // namespace
 
 // The thread blocks every signal, so that it takes none of the program's.
 void start_slab_thread() {
-  connection();
+  if (has_thread()) return;
+  current_connection = new Connection;  // never destroyed, as the thread outlives the program's destructors
+  process_with_thread = ::getpid();
   sigset_t all;
   sigset_t before;
   ::sigfillset(&all);
@@ -114,15 +125,17 @@ void start_slab_thread() {
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   ::pthread_setname_np(thread.native_handle(), kSlabThread);
   thread.detach();
-  // A process that exits in good order, as a server's recycled child does, has not died.
-  static_cast<void>(std::atexit([] {
-    if (connection().process == ::getpid()) let_go();
-  }));
+  ::on_exit([](int status, void* /*unused*/) { note_exit(status); }, nullptr);
+}
+
+void note_exit(int status) {
+  if (status == 0 && has_thread()) let_go();
 }
 
 void report_freed_slab(cu::Address address) {
+  if (!has_thread()) return;
   std::unique_lock lock(connection().mutex);
-  if (!connection().lifeline || connection().process != ::getpid()) return;
+  if (!connection().lifeline) return;
   connection().freeing.insert(address);
   connection().channel->send(encode<SlabMessage>(SlabFreed{address}));
   connection().answered.wait(lock, [address] { return !connection().freeing.contains(address); });
