@@ -84,6 +84,9 @@ def assert_moves_make_sense(wake, swap, migrate):
 def test_recovery_of_the_engine(bench):
     rows = bench("recovery", seeded_model(), "--runs", 2, "--context", "100,1k")
     assert_moves_make_sense(*(rows.pop(name) for name in ["wake", "swap", "migrate"]))
+    loaded = rows.pop("under-load")
+    assert len(samples(loaded, "recovery")) == 2 and samples(loaded, "streams that ended whole")[0] >= 64
+    assert "growth of the supervisor's memory" in loaded["figures"]
     streams = [f"{route}-stream" for route in ROUTES]
     assert set(rows) == {"first-start", "new-supervisor", "decode", "image", "plain", *ROUTES, *streams}
 
@@ -120,12 +123,25 @@ def test_recovery_of_the_engine(bench):
 
 def test_recovery_of_a_command(bench):
     rows = bench("recovery", "--runs", 1, "--request", "/ask", "--", *COMMAND)
-    assert set(rows) == {"first-start", "new-supervisor", "image", "plain", "wake", *ROUTES}
+    assert set(rows) == {"first-start", "new-supervisor", "image", "plain", "wake", "alone", *ROUTES}
     for name in ["first-start", "new-supervisor", "wake", *ROUTES]:
         assert_phases_add_up(rows[name])
     assert samples(rows["cold"], "first token")[0] > START_MS
     assert samples(rows["first-start"], "first token")[0] > START_MS
+    assert samples(rows["alone"], "first token")[0] > START_MS
     assert "criu" in rows["plain"]["phases"]
+
+
+def test_the_engine_is_compared_with_another_openai_server(bench, tmp_path):
+    other = [STOKER, "serve", seeded_model(), "--device", "cpu", "--recovery", "cold", "--listen", "127.0.0.1:${PORT}"]
+    canary = {"path": "/v1/completions", "body": '{"prompt": [5], "max_tokens": 1, "temperature": 0}'}
+    theirs = {"command": [*other, "--state-dir", tmp_path / "other"], "canary": canary}
+    config = write_config(tmp_path / "stoker.toml", {"ours": {"model": seeded_model()}, "theirs": theirs})
+    flags = ["--worker", "ours", "--plain-worker", "theirs", "--only", "alone=1", "--loads", "1:20:8,3:5:4"]
+    row = bench("serve", "-c", config, *flags)["alone"]
+    for load in ("1 x 20 in, 8 out", "3 x 5 in, 4 out"):
+        ours, alone, ratio = (samples(row, f"{load}: {who}") for who in ("under Stoker", "alone", "Stoker over alone"))
+        assert ratio == [pytest.approx(ours[0] / alone[0])]
 
 
 def test_a_config_file_keeps_its_meaning_from_another_folder(bench, tmp_path):
@@ -240,6 +256,8 @@ def test_an_interrupt_reports_what_there_is_and_leaves_only_the_users_files(tmp_
         (["recovery", "MODEL", "--svg", "/no/such/folder/chart.svg"], "cannot write /no/such/folder"),
         (["recovery", "MODEL", "--quantize", "int4"], "int4"),
         (["recovery", "--request", "/ask", "--decode-sms", "8", "--", "true"], "for the built-in engine"),
+        (["serve", "MODEL", "--loads", "8:128"], "STREAMS:PROMPT_TOKENS:OUTPUT_TOKENS"),
+        (["serve", "MODEL", "--only", "alone"], "--plain-worker"),
         (["serve", "MODEL", "--svg", "chart.svg"], "`stoker bench recovery`"),
         (["serve", "/no/such/model"], "/no/such/model"),
     ],

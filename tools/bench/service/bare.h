@@ -65,18 +65,19 @@ class BareEngine : public BareWorker {
   size_t unfinished_ = 0;
 };
 
-// The lab's plain subject, a command, on a port of its own.
+// A command, on a port of its own.
 class BareCommand : public BareWorker {
  public:
-  explicit BareCommand(const Lab& lab) : BareWorker(lab), subject_(lab.plain_subject()) {}
+  BareCommand(const Lab& lab, Subject subject) : BareWorker(lab), subject_(std::move(subject)) {}
 
+  uint16_t port() const { return port_.number(); }
   Task<Reply> probe() override { return bench::probe(subject_, port_.number(), lab_.long_deadline()); }
 
  private:
   Launch launch() const override;
   Task<> warm_up() override;
 
-  const Subject& subject_;
+  Subject subject_;
   Port port_;
 };
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <random>
 
+#include "base/text.h"
 #include "supervisor/http/client.h"
 
 namespace stoker::bench {
@@ -16,8 +17,9 @@ namespace {
 std::optional<int32_t> number_after(std::string_view event, std::string_view key) {
   const size_t at = event.find(key);
   if (at == std::string_view::npos) return std::nullopt;
+  const std::string_view rest = trim(event.substr(at + key.size()));
   int32_t number = 0;
-  const auto parsed = std::from_chars(event.data() + at + key.size(), event.data() + event.size(), number);
+  const auto parsed = std::from_chars(rest.data(), rest.data() + rest.size(), number);
   return parsed.ec == std::errc() ? std::optional(number) : std::nullopt;
 }
 
@@ -63,7 +65,10 @@ Task<> LiveStream::run(uint16_t port, std::string body, size_t max_tokens, Insta
     answer_.sent = Clock::now();
     const HttpResponse response = co_await send_request(port, request, deadline, on_piece);
     if (response.status != 200) fail("a completion got the status {}: {:.300}", response.status, response.body);
-    if (answer_.tokens.size() != max_tokens) fail("a stream had {} of {} tokens", answer_.tokens.size(), max_tokens);
+    for (const size_t count : {static_cast<size_t>(answer_.completion_tokens),
+                               answer_.tokens.empty() ? max_tokens : answer_.tokens.size()}) {
+      if (count != max_tokens) fail("a stream had {} of {} tokens", count, max_tokens);
+    }
   } catch (const Error& error) {
     failure_ = error.what();
   }
@@ -71,15 +76,27 @@ Task<> LiveStream::run(uint16_t port, std::string body, size_t max_tokens, Insta
   changed_.notify_all();
 }
 
+void LiveStream::take_event(std::string_view event) {
+  constexpr std::string_view kIds = R"("token_ids":[)";
+  if (event.starts_with(R"(data: {"error")")) fail("the stream ended with {:.300}", event);
+  if (const size_t at = event.find(kIds); at != std::string_view::npos) {
+    for (const std::string_view id :
+         split(event.substr(at + kIds.size(), event.find(']', at) - at - kIds.size()), ',')) {
+      if (const auto token = number_after(id, "")) answer_.add(*token);
+    }
+  } else if (answer_.tokens.empty() && event.find(R"("text":)") != std::string_view::npos) {
+    answer_.arrivals.push_back(Clock::now());
+  }
+  if (const auto cached = number_after(event, R"("cached_tokens":)")) answer_.cached_tokens = *cached;
+  if (const auto count = number_after(event, R"("completion_tokens":)")) answer_.completion_tokens = *count;
+}
+
 void LiveStream::take(std::string_view bytes) {
   constexpr std::string_view kEventEnd = "\n\n";
   unread_ += bytes;
   std::string_view rest = unread_;
   for (size_t end = 0; (end = rest.find(kEventEnd)) != std::string_view::npos;) {
-    const std::string_view event = rest.substr(0, end);
-    if (event.starts_with(R"(data: {"error")")) fail("the stream ended with {:.300}", event);
-    if (const auto token = number_after(event, R"("token_ids":[)")) answer_.add(*token);
-    if (const auto cached = number_after(event, R"("cached_tokens":)")) answer_.cached_tokens = *cached;
+    take_event(rest.substr(0, end));
     rest.remove_prefix(end + kEventEnd.size());
   }
   unread_.erase(0, unread_.size() - rest.size());
@@ -87,7 +104,7 @@ void LiveStream::take(std::string_view bytes) {
 }
 
 Task<> LiveStream::until(size_t tokens) {
-  while (!ended_ && answer_.tokens.size() < tokens) co_await changed_.wait();
+  while (!ended_ && answer_.arrivals.size() < tokens) co_await changed_.wait();
   if (!failure_.empty()) throw Error(failure_);
 }
 

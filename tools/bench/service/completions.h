@@ -8,7 +8,7 @@
 
 #include "supervisor/async/job.h"
 
-// A client of the built-in engine that notes when each token arrives.
+// A client of an OpenAI server that notes when each token arrives.
 
 namespace stoker::bench {
 
@@ -35,9 +35,10 @@ struct Answer {
   std::vector<double> gaps_ms(Instant from = {}) const;
 
   Instant sent;
-  std::vector<int32_t> tokens;
+  std::vector<int32_t> tokens;  // empty if the server does not give their ids; then each event is one arrival
   std::vector<Instant> arrivals;
-  int cached_tokens = 0;  // known at the end
+  int cached_tokens = 0;  // these two are known at the end
+  int completion_tokens = 0;
 };
 
 // One request, from the next turn of the loop. Destroying it hangs up.
@@ -54,6 +55,7 @@ class LiveStream {
  private:
   Task<> run(uint16_t port, std::string body, size_t max_tokens, Instant deadline);
   void take(std::string_view bytes);
+  void take_event(std::string_view event);
 
   Answer answer_;
   std::string unread_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "supervisor/snapshot/store.h"
 
 namespace stoker::bench {
 
@@ -13,9 +14,10 @@ Instant Lab::short_deadline() const {
   return after(std::min(options_.timeout, kLeast + 2 * slowest_start()));
 }
 
-// A command that has regions starts cold under each new supervisor, which can take a minute.
+// A command starts cold under a new supervisor if its regions could not be saved, which can take a minute.
 bool Lab::can_reroute(Route route) const {
-  return subject_.worker.command && server_ && server_->route() != Route::kCold && route < server_->route();
+  return subject_.worker.command && server_ && server_->route() != route && server_->route() != Route::kCold &&
+         route != Route::kCold;
 }
 
 Task<Server*> Lab::settled_server(Route route) {
@@ -42,25 +44,44 @@ Task<Server*> Lab::new_server(Route route, Arrangement arrangement) {
   co_return server_.get();
 }
 
+Task<> Lab::until_baseline_is_saved() const {
+  const auto lacks_it = [](const Snapshot& each) {
+    return has_region(each.manifest, kBaselineRegion) && each.saved_regions.empty();
+  };
+  const Instant deadline = short_deadline();
+  while (Clock::now() < deadline && std::ranges::any_of(SnapshotStore(state_.snapshots()).list(), lacks_it))
+    co_await sleep_for(10 * kPollInterval);
+}
+
 Task<> Lab::end_server() {
   if (!server_) co_return;
+  co_await until_baseline_is_saved();
   slowest_start_ = slowest_start();
   co_await server_->end();
   server_.reset();
 }
 
 Ask Lab::new_ask(int prompt_tokens, int max_tokens) {
+  constexpr int kInEveryVocabulary = 256;
   if (int64_t{prompt_tokens} + max_tokens > max_context(subject_)) {
     fail("a prompt of {} tokens and an answer of {} do not fit the context of {}", prompt_tokens, max_tokens,
          max_context(subject_));
   }
-  return {random_prompt(prompt_tokens, subject_.model->architecture.vocab, ++prompts_), max_tokens};
+  const int vocab = subject_.model ? subject_.model->architecture.vocab : kInEveryVocabulary;
+  return {random_prompt(prompt_tokens, vocab, ++prompts_), max_tokens};
 }
 
 std::vector<Ask> Lab::new_asks(int count, int prompt_tokens, int max_tokens) {
   std::vector<Ask> asks(count);
   for (Ask& ask : asks) ask = new_ask(prompt_tokens, max_tokens);
   return asks;
+}
+
+Task<> use_cache(Lab& lab, uint16_t port) {
+  constexpr int kPrompts = 16;
+  if (lab.subject().engine() == KnownEngine::kNone) co_return;
+  const std::vector<Ask> asks = lab.new_asks(kPrompts, lab.options().contexts.front(), 2);
+  co_await complete_all(port, asks, lab.long_deadline());
 }
 
 void add_first_token(Row& row, Duration time, const Recovery& recovery) {

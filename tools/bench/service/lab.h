@@ -37,10 +37,15 @@ class Lab {
 
   // These give a server that lasts until another is asked for.
   Task<Server*> settled_server(Route route);
+  // With no spares. A command that has slabs comes from its snapshot, which takes a minute less than a cold start.
+  Task<Server*> settled_server() { return settled_server(route_without_spares()); }
+  Route route_without_spares() const { return subject_.has_slabs() ? Route::kSnapshot : Route::kCold; }
   // It has only just begun to listen. One with an arrangement must be ended by the row that asked for it.
   Task<Server*> new_server(Route route, Arrangement arrangement);
   Task<Server*> new_server(Route route) { return new_server(route, Arrangement()); }
 
+  // A supervisor writes it in the background, and the next one would start cold without it.
+  Task<> until_baseline_is_saved() const;
   Task<> end_server();
   std::string last_words() const { return server_ ? server_->last_words() : ""; }
 
@@ -64,15 +69,21 @@ class Lab {
   uint32_t prompts_ = 0;
 };
 
+// So that a recovery has a used KV cache to repair. It does nothing unless the subject is a recognised engine.
+Task<> use_cache(Lab& lab, uint16_t port);
+
 // The client's time to the first token, with the supervisor's phases of it.
 void add_first_token(Row& row, Duration time, const Recovery& recovery);
+
+// What a row needs its subject to be.
+enum class Needs : uint8_t { kNothing, kStreams, kTokenIds, kBuiltIn, kVllm, kCommand };
 
 // A measurement that can be chosen by name.
 struct RowPlan {
   std::string name;
   std::string title;
   int runs = 0;
-  bool engine_only = true;
+  Needs needs = Needs::kBuiltIn;
   std::function<Task<>(Lab& lab, Row& row)> measure;  // takes `row.runs` samples, or throws
 };
 

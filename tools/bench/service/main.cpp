@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "supervisor/process/procfs.h"
 #include "tools/bench/service/chart.h"
 #include "tools/bench/service/session.h"
 
@@ -27,12 +28,32 @@ CLI::Option* add_count(CLI::App& command, const std::string& flag, int& count, c
       ->check(CLI::Range(least, most).description(""));
 }
 
+Load parse_load(const std::string& text) {
+  std::vector<int> counts;
+  for (const std::string_view part : split(text, ':'))
+    counts.push_back(static_cast<int>(std::clamp<int64_t>(to_number(part).value_or(0), 0, kMostTokens)));
+  if (counts.size() != 3 || counts[0] < 1 || counts[0] > kMostStreams || counts[1] < 1 || counts[2] < 2)
+    fail_input("--loads: \"{}\" is not STREAMS:PROMPT_TOKENS:OUTPUT_TOKENS, with at least two tokens of output", text);
+  return {counts[0], counts[1], counts[2]};
+}
+
 CLI::App& add_benchmark(CLI::App& app, const std::string& name, const std::string& help,
                         const std::vector<RowPlan>& plans, Options& options) {
   CLI::App& command = *app.add_subcommand(name, help)->fallthrough();
   command.add_option("MODEL", options.model, "A hub name or a folder");
   CLI::Option* file = command.add_option("-c,--config", options.config_file, "Take the worker from this file");
   command.add_option("--worker", options.worker, "Which of the file's workers")->needs(file);
+  command.add_option("--plain-worker", options.plain_worker, "Another of the file's workers, to run without Stoker")
+      ->needs(file);
+  const auto take_loads = [&options](const std::vector<std::string>& texts) {
+    options.loads.clear();
+    std::ranges::transform(texts, std::back_inserter(options.loads), parse_load);
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--loads", take_loads,
+                                                     "For the row `alone`: 1:1024:256,128:128:256")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   command.add_option("--device", options.device, "auto, cpu or cuda:N");
   command.add_option("--quantize", options.quantize, "fp8, or none");
   command.add_option("--tuning", options.tuning, "A file that `stoker tune` wrote");
@@ -63,8 +84,6 @@ void add_recovery_flags(CLI::App& command, Options& options) {
   CLI::Option* request = command.add_option("--request", options.request_path, "The path to ask a command for");
   command.add_option("--body", options.request_body, "POST this to it")->needs(request);
   command.add_option("--pointer", options.pointer, "The part of a JSON answer to compare, such as /choices/0/text");
-  command.add_option("--plain-worker", options.plain_worker, "Another of the file's workers, for the row `plain`")
-      ->needs("--config");
   command.add_option_function<std::string>(
       "--to", [&options](const std::string& text) { options.migrate_to = parse_device(text); },
       "The other device of the row `migrate`; by default new regions on the same GPU, or cpu:1");

@@ -58,10 +58,23 @@ Task<Wake> time_wake(const Lab& lab, Server& server, const Reply& before) {
   co_return Wake{reply.arrived - sent, status.recovery};
 }
 
-Task<Answer> ask_worker(const Lab& lab, const Server& server, const char* worker) {
-  Ask ask = probe_of(*lab.subject().model);
-  ask.model = worker;
-  return complete(server.port(), std::move(ask), lab.long_deadline());
+// So that the device holds one of the built-in engines, and not two.
+Task<Arrangement> engine_twins(const Lab& lab) {
+  const Subject& subject = lab.subject();
+  const uint64_t weights_bytes = WeightLayout(subject.model->architecture).total_bytes;
+  uint64_t kv_bytes = kv_bytes_for(subject, 1, KvLayout::kPageTokens);
+  Arrangement twins{.twin = true};
+  if (subject.gpu) {
+    const uint64_t free_bytes = co_await steady_free_bytes(lab);
+    const uint64_t over_half = free_bytes / 100 * 55;
+    kv_bytes = std::max(kv_bytes, over_half - std::min(over_half, weights_bytes));
+    twins.keys["device"] = formatted(R"("{}")", subject.gpu->uuid);
+  } else {
+    twins.settings = formatted("cpu_devices = [{}]\n", (weights_bytes + kv_bytes) / 2 * 3);
+    twins.keys["device"] = R"("cpu:0")";
+  }
+  twins.keys["kv_cache"] = std::to_string(kv_bytes);
+  co_return twins;
 }
 
 // On the CPU no bit depends on the batch, so each stream must be the start of an undisturbed one.
@@ -107,13 +120,14 @@ Task<> measure_wake(Lab& lab, Row& row) {
   const Subject& subject = lab.subject();
   co_await lab.end_server();
   const uint64_t idle_free_bytes = co_await steady_free_bytes(lab);
-  Server& server = *co_await lab.settled_server(Route::kCold);
+  Server& server = *co_await lab.settled_server();
   const Reply before = co_await probe(subject, server.port(), lab.long_deadline());
   std::optional<Ask> cached;  // so that there are KV pages to save
   if (subject.model) {
     cached = lab.new_ask(lab.options().contexts.front(), 1);
     co_await complete(server.port(), *cached, lab.long_deadline());
   }
+  co_await use_cache(lab, server.port());
   co_await add_memory(lab, row, "serving", idle_free_bytes);
   co_await time_park(lab, server, row, "first park", idle_free_bytes);
 
@@ -150,36 +164,25 @@ Task<> measure_wake(Lab& lab, Row& row) {
 
 Task<> measure_swap(Lab& lab, Row& row) {
   const Subject& subject = lab.subject();
-  const uint64_t weights_bytes = WeightLayout(subject.model->architecture).total_bytes;
-  uint64_t kv_bytes = kv_bytes_for(subject, 1, KvLayout::kPageTokens);
-  Arrangement twins{.twin = true};
   co_await lab.end_server();
-  if (subject.gpu) {
-    const uint64_t free_bytes = co_await steady_free_bytes(lab);
-    const uint64_t over_half = free_bytes / 100 * 55;
-    kv_bytes = std::max(kv_bytes, over_half - std::min(over_half, weights_bytes));
-    twins.keys["device"] = formatted(R"("{}")", subject.gpu->uuid);
-  } else {
-    twins.settings = formatted("cpu_devices = [{}]\n", (weights_bytes + kv_bytes) / 2 * 3);
-    twins.keys["device"] = R"("cpu:0")";
-  }
-  twins.keys["kv_cache"] = std::to_string(kv_bytes);
-  Server& server = *co_await lab.new_server(Route::kCold, twins);
+  Arrangement twins{.twin = true};
+  if (subject.model) twins = co_await engine_twins(lab);
+  Server& server = *co_await lab.new_server(lab.route_without_spares(), twins);
 
   // Until each has started, and has had its first park.
   constexpr std::array kWorkers{kWorkerName, kTwinName};
   std::array<Reply, 2> before;
-  for (int turn = 0; turn < 4; ++turn) {
-    const Answer answer = co_await ask_worker(lab, server, kWorkers.at(turn % 2));
-    before.at(turn % 2) = reply_of(answer);
-  }
+  for (int turn = 0; turn < 4; ++turn)
+    before.at(turn % 2) = co_await probe(subject, server.port(), lab.long_deadline(), kWorkers.at(turn % 2));
+  co_await lab.until_baseline_is_saved();
   for (int run = 0; run < row.runs; ++run) {
     const Status parked = co_await server.status(lab.short_deadline(), kWorkers.at(run % 2));
     if (!parked.parked) fail("both workers fit the device, so there is no swap");
-    const Answer answer = co_await ask_worker(lab, server, kWorkers.at(run % 2));
+    const Instant sent = Clock::now();
+    const Reply reply = co_await probe(subject, server.port(), lab.long_deadline(), kWorkers.at(run % 2));
     const Status woken = co_await server.status(lab.short_deadline(), kWorkers.at(run % 2));
-    require_same(reply_of(answer), before.at(run % 2));
-    add_first_token(row, answer.arrivals.front() - answer.sent, woken.recovery);
+    require_same(reply, before.at(run % 2));
+    add_first_token(row, reply.arrived - sent, woken.recovery);
   }
   co_await lab.end_server();
 }

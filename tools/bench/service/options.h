@@ -10,6 +10,13 @@
 
 namespace stoker::bench {
 
+// Streams that are all sent at once.
+struct Load {
+  int streams = 0;
+  int prompt_tokens = 0;
+  int output_tokens = 0;
+};
+
 // The command line. Empty text means that a flag was not given.
 struct Options {
   std::string state_dir;
@@ -34,6 +41,7 @@ struct Options {
   std::string request_path;
   std::string request_body;
   std::string pointer;
+  std::vector<Load> loads{{1, 1024, 256}, {128, 128, 256}};  // of the row `alone`
 
   // Of `recovery`.
   std::vector<int> contexts{1024};

@@ -124,7 +124,7 @@ Task<> measure_plain_restore(Lab& lab, Row& row) {
   if (subject.model) {
     worker = std::make_unique<BareEngine>(lab, 1, KvLayout::kPageTokens);
   } else {
-    worker = std::make_unique<BareCommand>(lab);
+    worker = std::make_unique<BareCommand>(lab, subject);
   }
   co_await worker->start(true);
   const Reply before = co_await worker->probe();

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "supervisor/driver/nvml.h"
 #include "supervisor/process/procfs.h"
+#include "tools/bench/service/alone_rows.h"
 #include "tools/bench/service/bare.h"
 #include "tools/bench/service/card.h"
 #include "tools/bench/service/stream_rows.h"
@@ -40,7 +41,7 @@ std::optional<double> energy_joules(const Subject& subject) {
 
 Task<> measure_throughput(Lab& lab, Row& row) {
   const Options& options = lab.options();
-  const Server& server = *co_await lab.settled_server(Route::kCold);
+  const Server& server = *co_await lab.settled_server();
   row.title +=
       formatted(": {} streams, {} tokens in and {} out", options.streams, options.prompt_tokens, options.output_tokens);
   const double tokens = static_cast<double>(options.streams) * options.output_tokens;
@@ -201,12 +202,14 @@ Task<> measure_overhead(Lab& lab, Row& row) {
 
 std::vector<RowPlan> serve_rows() {
   return {
-      {"replicas", "the device's memory beside the KV cache", 1, true, measure_replicas},
-      {"throughput", "distinct prompts, all sent at once", kServingRuns, true, measure_throughput},
-      {"prefix", "a prompt that another process has cached", kServingRuns, true, measure_prefix},
-      {"long-prompts", "one stream's gaps while long prompts arrive", kServingRuns, true, measure_long_prompts},
-      {"open-streams", "many streams held open, and then finished", 1, true, measure_open_streams},
-      {"overhead", "the supervisor's share of a token's time", kServingRuns, true, measure_overhead},
+      {"replicas", "the device's memory beside the KV cache", 1, Needs::kBuiltIn, measure_replicas},
+      {"throughput", "distinct prompts, all sent at once", kServingRuns, Needs::kStreams, measure_throughput},
+      {"prefix", "a prompt that another process has cached", kServingRuns, Needs::kBuiltIn, measure_prefix},
+      {"long-prompts", "one stream's gaps while long prompts arrive", kServingRuns, Needs::kBuiltIn,
+       measure_long_prompts},
+      {"open-streams", "many streams held open, and then finished", 1, Needs::kBuiltIn, measure_open_streams},
+      {"overhead", "the supervisor's share of a token's time", kServingRuns, Needs::kBuiltIn, measure_overhead},
+      alone_row(),
   };
 }
 

@@ -1,8 +1,13 @@
 #include "tools/bench/service/server.h"
 
+#include <algorithm>
+#include <csignal>
+
 #include "base/error.h"
 #include "base/install.h"
 #include "base/json.h"
+#include "ipc/slab_protocol.h"
+#include "supervisor/process/procfs.h"
 #include "supervisor/records/control_socket.h"
 
 namespace stoker::bench {
@@ -54,6 +59,13 @@ void Recovery::require_route(Route wanted) const {
   const std::string name(to_string(wanted));
   if (route == name) return;
   fail("the worker took the {} route, not {}{}", route, name, skipped.contains(name) ? ": " + skipped.at(name) : "");
+}
+
+void kill_replica(pid_t replica, int run) {
+  const std::vector<pid_t> all = run % 2 == 0 ? std::vector<pid_t>() : descendants(replica);
+  const auto holder = std::ranges::find_if(all, [](pid_t pid) { return !threads_named(pid, kSlabThread).empty(); });
+  const pid_t victim = holder == all.end() ? replica : *holder;
+  if (::kill(victim, SIGKILL) != 0) fail_errno("cannot kill pid {}", victim);
 }
 
 Task<> Server::launch(fs::path config_file, Instant deadline) {

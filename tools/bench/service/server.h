@@ -41,6 +41,9 @@ struct Status {
   Recovery recovery;
 };
 
+// Kills the replica's main process, or in every other run a child that holds the GPU, if it has one.
+void kill_replica(pid_t replica, int run);
+
 // A supervisor with one worker, or twins, which come back by one route.
 class Server {
  public:

@@ -67,19 +67,39 @@ std::map<std::string, int> parse_only(const Options& options, const std::vector<
   return chosen;
 }
 
-std::vector<RowPlan> choose_rows(const Options& options, const Subject& subject, const std::vector<RowPlan>& plans) {
+// Empty if the row applies, and else what it is for.
+std::string_view unmet(Needs needs, const Subject& subject, const Subject& plain_subject) {
+  const bool vllm = subject.engine() == KnownEngine::kVllm;
+  switch (needs) {
+    case Needs::kNothing:
+      break;
+    case Needs::kBuiltIn:
+      return subject.model ? "" : "the built-in engine";
+    case Needs::kTokenIds:
+      return subject.model || vllm ? "" : "the built-in engine and vLLM";
+    case Needs::kStreams:
+      return subject.streams() ? "" : "the built-in engine and the recognised engines";
+    case Needs::kVllm:
+      return vllm ? "" : "vLLM";
+    case Needs::kCommand:
+      return plain_subject.model ? "a command, or needs --plain-worker" : "";
+  }
+  return "";
+}
+
+std::vector<RowPlan> choose_rows(const Options& options, const Subject& subject, const Subject& plain_subject,
+                                 const std::vector<RowPlan>& plans) {
   const std::map<std::string, int> only = parse_only(options, plans);
   std::vector<RowPlan> chosen;
   for (RowPlan plan : plans) {
     const bool named = only.contains(plan.name);
-    const bool applies = subject.model || !plan.engine_only;
-    if (named && !applies) fail_input("--only: the row {} is for the built-in engine", plan.name);
-    if (!applies || (!named && !only.empty())) continue;
+    const std::string_view only_for = unmet(plan.needs, subject, plain_subject);
+    if (named && !only_for.empty()) fail_input("--only: the row {} is for {}", plan.name, only_for);
+    if (!only_for.empty() || (!named && !only.empty())) continue;
     if (options.runs != 0) plan.runs = options.runs;
     if (named && only.at(plan.name) != 0) plan.runs = only.at(plan.name);
     chosen.push_back(std::move(plan));
   }
-  if (chosen.empty()) fail_input("this benchmark is for the built-in engine; give a model");
   return chosen;
 }
 
@@ -111,7 +131,7 @@ Task<> measure_rows(const Options& options, const std::vector<RowPlan>& plans, f
     plain_subject = co_await find_subject(options, options.plain_worker);
     if (plain_subject.model) fail_input("--plain-worker must name a worker with a `command`");
   }
-  const std::vector<RowPlan> chosen = choose_rows(options, subject, plans);
+  const std::vector<RowPlan> chosen = choose_rows(options, subject, plain_subject, plans);
   report.subject = subject.name;
   report.device = subject.gpu ? subject.gpu->name : describe_cpu();
   report.driver = subject.gpu ? subject.gpu->driver_version : "";
@@ -175,7 +195,8 @@ void allow_descriptors(rlim_t wanted) {
 
 Report run_session(const Options& options, const std::vector<RowPlan>& plans) {
   constexpr rlim_t kOtherDescriptors = 256;
-  allow_descriptors(kOtherDescriptors + std::max(options.streams, options.open_streams));
+  const int most_in_a_load = std::ranges::max(options.loads, {}, &Load::streams).streams;
+  allow_descriptors(kOtherDescriptors + std::max({options.streams, options.open_streams, most_in_a_load}));
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   EventLoop loop;
   return loop.run(run(options, plans));

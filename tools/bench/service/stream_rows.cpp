@@ -1,9 +1,14 @@
 #include "tools/bench/service/stream_rows.h"
 
 #include <algorithm>
-#include <csignal>
+#include <array>
+#include <list>
 
 #include "base/error.h"
+#include "base/finally.h"
+#include "base/json.h"
+#include "supervisor/http/client.h"
+#include "supervisor/process/procfs.h"
 #include "tools/bench/service/card.h"
 #include "worker/model/forward_pass.h"
 
@@ -43,8 +48,33 @@ void add_gaps(Row& row, const std::string& label, const std::vector<double>& gap
   row.add("longest gap" + label, kMilliseconds, largest(gaps_ms));
 }
 
-// `step_fraction` is how far into a step the kill falls.
-Task<> kill_in_mid_stream(Lab& lab, Server& server, const Baseline& baseline, double step_fraction, Row& row) {
+// vLLM computes the KV cache of a continued stream by one prefill, which rounds otherwise than the steps did. So it may
+// choose another token where two are all but equally likely.
+Task<> require_near_tie(const Lab& lab, uint16_t port, std::vector<int32_t> prompt, std::array<int32_t, 2> tokens,
+                        Row& row) {
+  constexpr double kRounding = 0.25;  // two steps of a bf16 logit between 16 and 32
+  const Json body{{"prompt", prompt},
+                  {"max_tokens", 1},
+                  {"temperature", 0},
+                  {"logprobs", 20},
+                  {"return_tokens_as_token_ids", true}};
+  const HttpRequest request{.method = "POST", .path = kCompletionsPath, .body = to_text(body)};
+  const HttpResponse response = co_await send_request(port, request, lab.long_deadline());
+  const Json best =
+      parse_json(response.body, "a completion").at(Json::json_pointer("/choices/0/logprobs/top_logprobs/0"));
+  const auto logprob = [&best](int32_t token) {
+    const auto found = best.find(formatted("token_id:{}", token));
+    if (found == best.end()) fail("a killed stream differs from the undisturbed one, and one has an unlikely token");
+    return found->get<double>();
+  };
+  const double apart = std::abs(logprob(tokens[0]) - logprob(tokens[1]));
+  row.add("two tokens apart, where a killed stream differs", {"logits"}, apart);
+  if (apart > kRounding) row.mark_failed("a killed stream differs from the undisturbed one by more than rounding");
+}
+
+// The kill falls at another moment of a step in each run.
+Task<> kill_in_mid_stream(Lab& lab, Server& server, const Baseline& baseline, int run, Row& row) {
+  const double step_fraction = (run + 0.5) / row.runs;
   const Instant deadline = lab.short_deadline();
   const Status before = co_await server.status(deadline);
   const pid_t victim = before.serving.at(0);
@@ -54,7 +84,7 @@ Task<> kill_in_mid_stream(Lab& lab, Server& server, const Baseline& baseline, do
   co_await sleep_for(std::chrono::duration_cast<Duration>(into_step));
 
   const Instant killed = Clock::now();
-  if (::kill(victim, SIGKILL) != 0) fail_errno("cannot kill pid {}", victim);
+  kill_replica(victim, run);
   co_await stream.until(kComparedTokens);
   const Status settled = co_await server.settle(deadline, victim);
   settled.recovery.require_route(server.route());
@@ -72,11 +102,83 @@ Task<> kill_in_mid_stream(Lab& lab, Server& server, const Baseline& baseline, do
   }
 
   const std::vector<int32_t>& expected = baseline.answer.tokens;
-  const auto difference = std::ranges::mismatch(expected, answer.tokens).in1;
-  if (difference != expected.end()) {
-    row.mark_failed(
-        formatted("a killed stream differs from the undisturbed one at token {}", difference - expected.begin()));
+  const auto [wanted, given] = std::ranges::mismatch(expected, answer.tokens);
+  if (wanted == expected.end()) co_return;
+  if (lab.subject().model)
+    co_return row.mark_failed(
+        formatted("a killed stream differs from the undisturbed one at token {}", wanted - expected.begin()));
+  std::vector<int32_t> so_far = baseline.ask.prompt;
+  so_far.insert(so_far.end(), expected.begin(), wanted);
+  const std::array tokens{*wanted, *given};
+  co_await require_near_tie(lab, server.port(), so_far, tokens, row);
+}
+
+// Clients that each begin another stream when theirs has ended.
+class SteadyLoad {
+ public:
+  SteadyLoad(Lab& lab, uint16_t port) : lab_(lab), port_(port) {
+    for (const LiveStream*& stream : streams_) clients_.emplace_back(keep_streaming(stream));
   }
+
+  // Until each client has had a new token, or one has failed.
+  Task<bool> until_flowing() {
+    const Instant since = Clock::now();
+    const auto flows = [since](const LiveStream* stream) {
+      return stream != nullptr && !stream->answer().arrivals.empty() && stream->answer().arrivals.back() > since;
+    };
+    for (const LiveStream* const& stream : streams_) {
+      while (!ending_ && !flows(stream)) co_await sleep_for(kPollInterval);
+    }
+    co_return !ending_;
+  }
+
+  // Throws the Error of a stream that has failed.
+  Task<> finish(Row& row) {
+    ending_ = true;
+    for (Job& client : clients_) co_await client.join();
+    row.add("streams that ended whole", {"streams", true}, finished_);
+    row.add("longest gap", kMilliseconds, longest_gap_ms_);
+  }
+
+ private:
+  Task<> keep_streaming(const LiveStream*& current) {
+    constexpr int kPromptTokens = 128;
+    constexpr int kAnswerTokens = 384;
+    const Finally end_all([this, &current] {
+      ending_ = true;
+      current = nullptr;
+    });
+    while (!ending_) {
+      LiveStream stream(port_, lab_.new_ask(kPromptTokens, kAnswerTokens), lab_.long_deadline());
+      current = &stream;
+      co_await stream.until();
+      ++finished_;
+      longest_gap_ms_ = std::max(longest_gap_ms_, largest(stream.answer().gaps_ms()));
+    }
+  }
+
+  Lab& lab_;
+  uint16_t port_;
+  std::array<const LiveStream*, 64> streams_{};
+  bool ending_ = false;
+  int finished_ = 0;
+  double longest_gap_ms_ = 0;
+  std::list<Job> clients_;
+};
+
+Task<Status> kill_and_settle(const Lab& lab, Server& server, Status before, int run) {
+  kill_replica(before.serving.at(0), run);
+  Status status = co_await server.settle(lab.short_deadline(), before.serving.at(0));
+  status.recovery.require_route(server.route());
+  co_return status;
+}
+
+// In megabytes: the card's, the supervisor's, and that of the processes below it.
+Task<std::array<double, 3>> memory_in_use(const Lab& lab, const Server& server) {
+  const uint64_t free_bytes = co_await steady_free_bytes(lab);
+  const std::array used{-to_megabytes(free_bytes), to_megabytes(anonymous_bytes(std::vector(1, server.pid()))),
+                        to_megabytes(anonymous_bytes(descendants(server.pid())))};
+  co_return used;
 }
 
 }  // namespace
@@ -87,9 +189,36 @@ Task<> measure_killed_stream(Lab& lab, Row& row, Route route) {
     const Baseline baseline = co_await take_baseline(lab, server, context);
     add_gaps(row, baseline.label + ", undisturbed", baseline.answer.gaps_ms());
     for (int run = 0; run < row.runs; ++run) {
-      co_await kill_in_mid_stream(lab, server, baseline, (run + 0.5) / row.runs, row);
+      co_await kill_in_mid_stream(lab, server, baseline, run, row);
     }
   }
+}
+
+// Memory is compared between two instances that have each just taken over, with no load.
+Task<> measure_kills_under_load(Lab& lab, Row& row) {
+  Server& server = *co_await lab.settled_server(Route::kStandby);
+  const Reply before = co_await probe(lab.subject(), server.port(), lab.long_deadline());
+  Status status = co_await server.status(lab.short_deadline());
+  status = co_await kill_and_settle(lab, server, status, 0);
+  const std::array<double, 3> at_first = co_await memory_in_use(lab, server);
+
+  SteadyLoad load(lab, server.port());
+  for (int run = 0; run < row.runs; ++run) {
+    const bool flowing = co_await load.until_flowing();
+    if (!flowing) break;
+    status = co_await kill_and_settle(lab, server, status, run);
+    row.add("recovery", kMilliseconds, status.recovery.ms);
+    row.add_phases(status.recovery.phases_ms);
+  }
+  co_await load.finish(row);
+
+  co_await kill_and_settle(lab, server, status, 0);
+  const std::array<double, 3> at_last = co_await memory_in_use(lab, server);
+  const Reply reply = co_await probe(lab.subject(), server.port(), lab.long_deadline());
+  require_same(reply, before);
+  constexpr std::array kOwners{"the card's", "the supervisor's", "its processes'"};
+  for (size_t i = lab.subject().gpu ? 0 : 1; i < kOwners.size(); ++i)
+    row.add(formatted("growth of {} memory", kOwners.at(i)), kMegabytes, at_last.at(i) - at_first.at(i));
 }
 
 Task<> measure_decode(Lab& lab, Row& row) {

@@ -10,6 +10,7 @@ namespace stoker::bench {
 Task<> measure_killed_stream(Lab& lab, Row& row, Route route);
 
 // The undisturbed rate at the first context length, and how much of the card's bandwidth that uses.
+Task<> measure_kills_under_load(Lab& lab, Row& row);
 Task<> measure_decode(Lab& lab, Row& row);
 
 // The stream's gaps while long prompts arrive one after another, and how fast those are read.

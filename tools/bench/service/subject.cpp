@@ -187,8 +187,11 @@ std::string Subject::config_text(Route route, const Arrangement& arrangement) co
 
   std::string text = arrangement.settings;
   text += "listen = \"127.0.0.1:0\"\n[limits]\nmax_connections = 1000000\nmax_queue = 1000000\n";
-  text += formatted("[workers.{}]\n{}", kWorkerName, table);
-  if (arrangement.twin) text += formatted("[workers.{}]\n{}", kTwinName, table);
+  if (!arrangement.twin) return text + formatted("[workers.{}]\n{}", kWorkerName, table);
+  for (const char* twin : {kWorkerName, kTwinName}) {
+    text += formatted("[workers.{}]\n{}", twin, table);
+    if (worker.command) text += formatted("path_prefix = \"/{}\"\n", twin);
+  }
   return text;
 }
 
@@ -213,6 +216,7 @@ Task<Subject> find_subject(const Options& options, std::string worker_name) {
 }
 
 int max_context(const Subject& subject) {
+  if (!subject.model) return std::numeric_limits<int>::max();
   const int configured = subject.worker.engine.max_context;
   return configured != 0 ? configured : subject.model->architecture.max_positions;
 }
@@ -227,13 +231,15 @@ Ask probe_of(const Model& model) {
 
 Reply reply_of(const Answer& answer) { return {answer.arrivals.at(0), to_text(Json(answer.tokens))}; }
 
-Task<Reply> probe(const Subject& subject, uint16_t port, Instant deadline) {
+Task<Reply> probe(const Subject& subject, uint16_t port, Instant deadline, const char* worker) {
   if (subject.model) {
-    const Ask ask = probe_of(*subject.model);
+    Ask ask = probe_of(*subject.model);
+    if (worker != nullptr) ask.model = worker;
     const Answer answer = co_await complete(port, ask, deadline);
     co_return reply_of(answer);
   }
-  const HttpRequest& request = subject.question.request;
+  HttpRequest request = subject.question.request;
+  if (worker != nullptr) request.path.insert(0, formatted("/{}", worker));
   const HttpResponse response = co_await send_request(port, request, deadline);
   Reply reply{.arrived = Clock::now()};
   if (response.status / 100 != 2) {

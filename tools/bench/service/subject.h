@@ -30,6 +30,10 @@ struct Subject {
   // A whole config, in which the worker comes back by `route`.
   std::string config_text(Route route, const Arrangement& arrangement = {}) const;
 
+  KnownEngine engine() const { return worker.command ? worker.command->engine : KnownEngine::kNone; }
+  bool streams() const { return model || engine() != KnownEngine::kNone; }  // completions, in OpenAI's way
+  bool has_slabs() const { return gpu && worker.command && worker.command->slabs; }
+
   std::string name;                         // the model or command, for people
   std::map<std::string, std::string> keys;  // of its table; the values are TOML, and no path in them is relative
   WorkerConfig worker;                      // as a supervisor reads those keys
@@ -42,7 +46,7 @@ struct Subject {
 // bad-input Error.
 Task<Subject> find_subject(const Options& options, std::string worker_name);
 
-// The engine's tokens in a prompt and its answer.
+// The tokens in a prompt and its answer. A command's limit is not known.
 int max_context(const Subject& subject);
 
 // The answer to a fixed, short request that is the same every time.
@@ -53,7 +57,8 @@ struct Reply {
 
 Ask probe_of(const Model& model);
 Reply reply_of(const Answer& answer);
-Task<Reply> probe(const Subject& subject, uint16_t port, Instant deadline);
+// `worker` chooses among twins.
+Task<Reply> probe(const Subject& subject, uint16_t port, Instant deadline, const char* worker = nullptr);
 // Throws an Error that quotes both.
 void require_same(const Reply& reply, const Reply& before);
 
