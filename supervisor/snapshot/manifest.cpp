@@ -341,7 +341,11 @@ std::vector<FileStamp> decode_stamps(std::string bytes) {
   return stamps;
 }
 
-std::string write_manifest(const Manifest& manifest) { return text_with_checksum(to_json(manifest)); }
+std::string write_manifest(const Manifest& manifest) {
+  Manifest stored = manifest;
+  if (std::ranges::count(manifest.parts, kStampsPart, &Part::name) > 0) stored.files = share({});
+  return text_with_checksum(to_json(stored));
+}
 
 Manifest parse_manifest(std::string_view text) {
   constexpr const char* kDocument = "its manifest";

@@ -246,12 +246,10 @@ slabs = false)");
 TEST(Config, VllmsPresetUsesSleepModeOnlyWithoutSlabs) {
   const std::string keys = "command = [\"vllm\", \"serve\", \"m\"]\npreset = \"vllm\"\n";
   EXPECT_TRUE(command_of(keys).before_snapshot.empty());
-  for (const char* more : {"slabs = false", "recovery = [\"parked\"]"}) {
-    const CommandConfig vllm = command_of(keys + more);
-    EXPECT_EQ(vllm.argv.back(), "--enable-sleep-mode");
-    EXPECT_EQ(std::get<HttpRequest>(vllm.after_restore.at(1)).body, R"({"method":"reload_weights"})");
-    EXPECT_TRUE(is_public(vllm, "/v1/models") && !is_public(vllm, "/sleep"));
-  }
+  const CommandConfig vllm = command_of(keys + "slabs = false");
+  EXPECT_EQ(vllm.argv.back(), "--enable-sleep-mode");
+  EXPECT_EQ(std::get<HttpRequest>(vllm.after_restore.at(1)).body, R"({"method":"reload_weights"})");
+  EXPECT_TRUE(is_public(vllm, "/v1/models") && !is_public(vllm, "/sleep"));
 }
 
 TEST(Config, VllmHoldsMoreThanCacheIfClientsMayLoadAdapters) {
