@@ -13,8 +13,11 @@ Task<> until_unused(Instances& instances, std::weak_ptr<void> user) {
 
 }  // namespace
 
-// A program that uses the worker library has said what is to outlive it. The driver's checkpoint carries the rest.
-bool ProcessInstance::may_have_slabs() const { return context_.uses_slabs() && library_ == Library::kUnused; }
+// A program that uses the worker library has said what is to outlive it. The driver's checkpoint carries the rest,
+// unless the supervisor was holding the slabs before the program's first use of the library.
+bool ProcessInstance::may_have_slabs() const {
+  return context_.uses_slabs() && (library_ == Library::kUnused || slabs_.connected());
+}
 
 // The slabs go to the placement, where the first copy of its snapshot finds them as they should be.
 Task<> ProcessInstance::detach_slabs() {

@@ -89,7 +89,11 @@ def fuses(tmp_path):
 
 @pytest.fixture
 def gpu_program():
-    """The keys of a worker that runs gpu_server.py."""
+    """The keys of a worker that runs gpu_server.py.
+
+    With regions, the driver's checkpoint carries its slab. The fake driver cannot take a slab off the card, so a test
+    that counts such a program's memory after a checkpoint sets `slabs=False`.
+    """
 
     def gpu_program(private_mib=8, region_mib=None, **keys):
         sizes = [str(mib) for mib in (private_mib, region_mib) if mib]

@@ -185,7 +185,7 @@ def test_drain_empties_a_device_of_serving_and_parked_workers(chat, little):
 @pytest.mark.parametrize(("gpus", "peers"), [(2, "1"), (4, "0"), (8, "1")])
 def test_a_program_moves_by_the_drivers_remapping(on_fake_gpus, fake_host, gpu_program, gpus, peers):
     server = on_fake_gpus(
-        {"app": gpu_program(50, 20, device="cuda:1", recovery=["snapshot"])}, gpus, FAKE_CUDA_PEERS=peers
+        {"app": gpu_program(50, 20, device="cuda:1", recovery=["snapshot"], slabs=False)}, gpus, FAKE_CUDA_PEERS=peers
     )
     expected, here = server.get(), 1
     for target in (gpus - 1 if gpus > 2 else 0, 1, 0):

@@ -234,7 +234,7 @@ def test_a_death_at_each_step_of_a_park_or_wake_loses_nothing(engine, fuses, pro
 
 @pytest.mark.parametrize("region_mib", [None, 100])
 def test_a_program_parks_to_no_gpu_memory_and_wakes_as_it_was(on_fake_gpus, fake_host, gpu_program, region_mib):
-    server = on_fake_gpus({"app": gpu_program(50, region_mib)})
+    server = on_fake_gpus({"app": gpu_program(50, region_mib, slabs=not region_mib)})
     before = server.get()
     assert fake_host.used_mib() >= 50 + (region_mib or 0)
     server.cli("park", "app")

@@ -128,7 +128,7 @@ def test_a_park_with_no_room_for_the_slabs_falls_back_to_the_snapshot(on_fake_gp
     ram.leave(4 * MIB)
     assert server.ask("park", "app")["instances"] == []
     wait_for(lambda: fake_host.used_mib() == 0, "the slabs to be freed")
-    assert (server.get()["weights"], server.worker()["last_recovery"]["route"]) == (birth, "snapshot")
+    assert server.get()["weights"] == birth and server.worker()["last_recovery"]["repaired_bytes"] > 0
     assert "No space left" in server.log()
 
 

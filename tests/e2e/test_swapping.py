@@ -134,7 +134,7 @@ def test_a_model_beyond_the_budget_says_so(start, tmp_path):
 
 @pytest.mark.parametrize("sizes", [(500, None), (100, 400)])
 def test_programs_swap_on_a_gpu(on_fake_gpus, fake_host, gpu_program, tmp_path, sizes):
-    workers = {"a": gpu_program(*sizes, path_prefix="/a", recovery=["cold"])}
+    workers = {"a": gpu_program(*sizes, path_prefix="/a", recovery=["cold"], slabs=len(sizes) == 1)}
     server = on_fake_gpus(workers)
     births = {"a": server.get("/a")["birth"]}
     # Its size is not known until it has run, so it first fails for lack of memory.

@@ -133,7 +133,7 @@ def test_recovery_of_a_command(bench):
 
 
 def test_the_engine_is_compared_with_another_openai_server(bench, tmp_path):
-    other = [STOKER, "serve", seeded_model(), "--device", "cpu", "--recovery", "cold", "--listen", "127.0.0.1:${PORT}"]
+    other = [STOKER, "serve", seeded_model(), "--device", "cpu", "--recovery", "cold", "--port", "${PORT}"]
     canary = {"path": "/v1/completions", "body": '{"prompt": [5], "max_tokens": 1, "temperature": 0}'}
     theirs = {"command": [*other, "--state-dir", tmp_path / "other"], "canary": canary}
     config = write_config(tmp_path / "stoker.toml", {"ours": {"model": seeded_model()}, "theirs": theirs})
