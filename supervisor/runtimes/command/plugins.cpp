@@ -14,10 +14,20 @@ void append_to_list(std::map<std::string, std::string>& env, const char* name, c
   list += entry;
 }
 
+namespace {
+
+// The loader splits LD_PRELOAD at spaces, and its search path only at colons and semicolons.
+void preload(const fs::path& library, std::map<std::string, std::string>& env) {
+  if (library.native().find(' ') == std::string::npos) return append_to_list(env, "LD_PRELOAD", ':', library);
+  append_to_list(env, "LD_LIBRARY_PATH", ':', library.parent_path());
+  append_to_list(env, "LD_PRELOAD", ':', library.filename());
+}
+
+}  // namespace
+
 void add_plugin(const CommandConfig& command, std::map<std::string, std::string>& env) {
   if (!command.repeats_inference) return;
-  if (command.engine == KnownEngine::kLlamaServer)
-    return append_to_list(env, "LD_PRELOAD", ':', own_program("stoker-llama.so"));
+  if (command.engine == KnownEngine::kLlamaServer) return preload(own_program("stoker-llama.so"), env);
   append_to_list(env, "PYTHONPATH", ':', own_program("vllm-plugin"));
   // vLLM loads every plug-in, unless this variable names some.
   if (env.contains("VLLM_PLUGINS") || std::getenv("VLLM_PLUGINS") != nullptr)
