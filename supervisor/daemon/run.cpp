@@ -100,6 +100,9 @@ Task<> supervise(Config config, const StateFolder& state, Systemd& systemd, cons
   co_await supervisor.until_shutdown_requested();
 
   systemd.notify("STOPPING=1");
+  // systemd would cut a long drain short at its TimeoutStopSec.
+  const std::chrono::duration stopping = settings.drain_timeout + std::chrono::minutes(1);
+  systemd.notify(formatted("EXTEND_TIMEOUT_USEC={}", stopping / std::chrono::microseconds(1)));
   // The workers serve on until the clients have left. New ones wait at systemd's socket for the next supervisor.
   if (supervisor.listener_inherited) server.stop_listening();
   const Instant deadline = after(settings.drain_timeout);

@@ -40,6 +40,7 @@ def test_it_says_when_it_serves_lives_and_stops(start, config, tmp_path_factory,
         server.cli("reload", "--exec")
         server.process.terminate()
         skip_to("STOPPING=1")
+        skip_to("EXTEND_TIMEOUT_USEC=90000000")
         server.process.wait(PATIENCE_S)
 
 
