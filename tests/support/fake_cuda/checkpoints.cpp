@@ -27,7 +27,7 @@ Mapping state_of(pid_t pid) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator("/proc/" + std::to_string(pid) + "/fd", ignored)) {
     if (fs::read_symlink(entry, ignored).string().find("fake-cuda-process") == std::string::npos) continue;
-    return Mapping::shared(open_file(entry, O_RDWR).get(), sizeof(Process), true);
+    return map_process(entry);
   }
   return {};
 }

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
+#include "base/mapping.h"
 #include "ipc/cuda_driver.h"
 
 // A stand-in for libcuda.so.1 and libnvidia-ml.so.1, found through LD_LIBRARY_PATH. GPU memory is memfds, and the
@@ -65,6 +67,8 @@ struct Process {
 
 // Memfds are named so that what is in use can be counted from /proc.
 std::string process_name();
+// The Process behind a link in /proc/PID/fd. Empty if that process has ended, or is still making it.
+Mapping map_process(const fs::path& descriptor);
 std::string memory_name(GpuId gpu, uint64_t bytes);
 GpuId gpu_of_memory(int fd);
 uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes = nullptr);

@@ -20,16 +20,20 @@ std::string memory_prefix() {
 }
 
 uint64_t private_bytes_on(GpuId gpu, const fs::path& descriptor) {
-  try {
-    const Mapping mapping = Mapping::shared(open_file(descriptor, O_RDONLY).get(), sizeof(Process), false);
-    const auto& process = *reinterpret_cast<const Process*>(mapping.data());
-    return process.gpus[0] == gpu && process.state < kCheckpointed ? process.private_bytes.load() : 0;
-  } catch (const Error&) {
-    return 0;  // it has ended
-  }
+  const Mapping mapping = map_process(descriptor);
+  if (mapping.size() == 0) return 0;
+  const auto& process = *reinterpret_cast<const Process*>(mapping.data());
+  return process.gpus[0] == gpu && process.state < kCheckpointed ? process.private_bytes.load() : 0;
 }
 
 }  // namespace
+
+// The memfd has no size at first, whether cuInit makes it or CRIU, and a read of it would then end this process.
+Mapping map_process(const fs::path& descriptor) {
+  const UniqueFd file(::open(descriptor.c_str(), O_RDWR | O_CLOEXEC));
+  return file && size_of(file.get()) >= sizeof(Process) ? Mapping::shared(file.get(), sizeof(Process), true)
+                                                        : Mapping();
+}
 
 std::string process_name() {
   const char* folder = std::getenv("FAKE_CUDA_FAULTS");
