@@ -17,14 +17,15 @@ static const int kUnreportedFolder = -0x5701ce;
 static const char* const kReportedCalls = "/dev/shm/.stoker/reported";
 static const unsigned kReportedCallsBytes = 1 << 20;
 
-// This exists if the program may be copied. The library makes a folder here for each socket that listens through it,
-// named by the socket's inode. Only such a listener may be moved, because a program that bypasses the C library would
-// not be redirected.
-static const char* const kListenersFolder = "/dev/shm/.stoker/listeners";
-
-// A restore makes a link here for each listener that it had to move. "port-5555" leads to the new port's number.
-// "name-" and the hexadecimal bytes of a Unix socket's name lead to the new name, with @ for an abstract one's zero.
+// This exists if the program may be copied. A restore makes a link here for each listener that it had to move.
+// "port-5555" leads to the new port's number. "name-" and the hexadecimal bytes of a Unix socket's name lead to the new
+// name, with @ for an abstract one's zero.
 static const char* const kMovedFolder = "/dev/shm/.stoker/moved";
+
+// The library puts this in the upper half of a call's first argument, which the kernel ignores, to say that the init
+// need not redirect the call. The init does not note such a connect() either, unless its length is negated: the library
+// first makes that call, which fails without effect, and so can be made again if a signal interrupts it.
+static const unsigned kByLibrary = 0x5701ce;
 
 // A process with random generators has a thread of this name. At this signal the thread reseeds them, and then ends.
 static const char* const kReseedThread = "stoker-reseed";

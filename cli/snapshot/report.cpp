@@ -105,11 +105,12 @@ std::map<std::string, std::string> compared_facts(const Snapshot& snapshot) {
 
 // The program's own files and folders are what people look for, among thousands of others.
 void add_inputs(const Manifest& manifest, bool all, std::vector<Row>& rows) {
-  constexpr std::array kNotes{"", " (exists)", " (missing)", " (link)", " (modules)"};
+  constexpr std::array kNotes{"", " (exists)", " (missing)", " (link)", " (modules)", " (service)"};
   rows.push_back({"depends on", formatted("{} files", manifest.files->size())});
   size_t hidden = 0;
   for (const FileStamp& file : *manifest.files) {
-    if (all || (file.kind == FileStamp::Kind::kContents && !is_installed(file.path))) {
+    if (all || file.kind == FileStamp::Kind::kService ||
+        (file.kind == FileStamp::Kind::kContents && !is_installed(file.path))) {
       rows.push_back({"", file.path + kNotes.at(static_cast<size_t>(file.kind))});
     } else {
       ++hidden;

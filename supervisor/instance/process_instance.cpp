@@ -63,7 +63,9 @@ Task<> ProcessInstance::restore(Snapshot snapshot, Phases& phases) {
 }
 
 Task<> ProcessInstance::spawn_restored(const Snapshot& snapshot, Phases& phases) {
-  std::unique_ptr<Sandbox> sandbox = co_await restore_snapshot(context_.host.snapshots, snapshot, phases, port());
+  const bool is_spare = role != Role::kActive && role != Role::kResting;
+  std::unique_ptr<Sandbox> sandbox =
+      co_await restore_snapshot(context_.host.snapshots, snapshot, phases, port(), is_spare);
   gpus_ = {snapshot.manifest.info.gpu_uuid, snapshot.manifest.info.visible_gpus, snapshot.manifest.info.hidden_gpus};
   for (const RegionSize& region : snapshot.manifest.info.regions) region_names_.insert(region.name);
   region_names_.erase(kBaselineRegion);

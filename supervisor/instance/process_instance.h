@@ -120,6 +120,7 @@ class ProcessInstance : public Instance {
   // Ends it as a failure. The first cause stands.
   void die(std::string cause, std::optional<Fault::Kind> fault = std::nullopt);
   void signal(int number);
+  void relay_old_addresses() { sandbox_->relay_old_addresses(); }
   void stop_watching() { sandbox_->stop_watching(); }
   // From now on the death of a process with slabs is noticed at once, and the slabs outlive it.
   void watch_slab_holders();

@@ -2,9 +2,13 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <tuple>
 
 namespace stoker {
+
+// As in Bash, /dev/tcp/ADDRESS/PORT stands for a TCP port.
+inline constexpr std::string_view kTcpServices = "/dev/tcp";
 
 // What a watched program has done with one path.
 struct Access {
@@ -16,6 +20,7 @@ struct Access {
     kWrite = 16,      // opened it for writing
     kReplace = 32,    // made, emptied, renamed or removed it
     kTemporary = 64,  // made it in the way that mkstemp() and mkdtemp() do
+    kConnect = 128,   // connected to it, and it is another program's socket or port
   };
 
   std::string path;          // absolute, with its links unresolved

@@ -2,22 +2,15 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <linux/audit.h>
-#include <linux/filter.h>
 #include <linux/openat2.h>
-#include <linux/seccomp.h>
-#include <poll.h>
-#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <array>
 #include <climits>
 #include <mutex>
-#include <thread>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -25,12 +18,13 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "ipc/preload_protocol.h"
+#include "supervisor/process/held_calls.h"
+#include "supervisor/process/services.h"
 
 namespace stoker {
 namespace {
 
 constexpr size_t kMaxPaths = 500'000;
-constexpr size_t kUsualPathBytes = 256;
 constexpr int kNone = -1;
 
 // One path among a system call's arguments. The numbers are positions in the argument list.
@@ -77,38 +71,23 @@ constexpr PathArgument kPathArguments[] = {
 };
 
 std::vector<sock_filter> make_filter() {
-  const sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
-  const sock_filter notify = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF);
-  const auto load = [](size_t offset) -> sock_filter {
-    return BPF_STMT(BPF_LD | BPF_W | BPF_ABS, static_cast<uint32_t>(offset));
-  };
-  const auto skip_unless = [](uint16_t test, uint32_t value, uint8_t steps) -> sock_filter {
-    return BPF_JUMP(BPF_JMP | test | BPF_K, value, 0, steps);
-  };
-  std::vector<sock_filter> steps{load(offsetof(seccomp_data, arch)),
-                                 BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 1, 0), allow,
-                                 load(offsetof(seccomp_data, nr))};
+  using held::kAllow, held::kHold, held::load, held::skip_unless;
+  std::vector<sock_filter> steps = held::begin_filter();
   // The C library's fstat() is newfstatat() with an empty path. It is frequent, and names nothing.
   steps.insert(steps.end(), {skip_unless(BPF_JEQ, SYS_newfstatat, 4), load(offsetof(seccomp_data, args[3])),
-                             skip_unless(BPF_JSET, AT_EMPTY_PATH, 1), allow, load(offsetof(seccomp_data, nr))});
+                             skip_unless(BPF_JSET, AT_EMPTY_PATH, 1), kAllow, load(offsetof(seccomp_data, nr))});
   for (const int call : {SYS_newfstatat, SYS_openat, SYS_faccessat, SYS_readlinkat}) {
     steps.insert(steps.end(), {skip_unless(BPF_JEQ, call, 4), load(offsetof(seccomp_data, args[0])),
-                               skip_unless(BPF_JEQ, kUnreportedFolder, 1), allow, notify});
+                               skip_unless(BPF_JEQ, kUnreportedFolder, 1), kAllow, kHold});
   }
+  steps.insert(steps.end(), {skip_unless(BPF_JEQ, SYS_connect, 6), load(held::kUpperHalfOfFirstArgument),
+                             skip_unless(BPF_JEQ, kByLibrary, 2), load(offsetof(seccomp_data, args[2])),
+                             skip_unless(BPF_JSET, 1U << 31, 1), kHold, kAllow});
   for (const PathArgument& argument : kPathArguments) {
-    steps.insert(steps.end(), {skip_unless(BPF_JEQ, argument.call, 1), notify});
+    steps.insert(steps.end(), {skip_unless(BPF_JEQ, argument.call, 1), kHold});
   }
-  steps.push_back(allow);
+  steps.push_back(kAllow);
   return steps;
-}
-
-// As much as is mapped there.
-std::string_view read_memory(pid_t thread, uint64_t address, std::span<char> into) {
-  const iovec local{into.data(), into.size()};
-  const iovec remote{reinterpret_cast<void*>(address), into.size()};  // NOLINT(performance-no-int-to-ptr)
-  const ssize_t got = ::process_vm_readv(thread, &local, 1, &remote, 1, 0);
-  if (got < 0 && errno != EFAULT && errno != ESRCH) fail_errno("cannot read the memory of process {}", thread);
-  return {into.data(), static_cast<size_t>(std::max<ssize_t>(got, 0))};
 }
 
 uint8_t how_opened(uint64_t flags, uint64_t mode) {
@@ -129,22 +108,15 @@ uint8_t how_used(const seccomp_notif& call, const PathArgument& argument) {
   }
   if (argument.call != SYS_openat2) return how_opened(rest[0], rest[1]);
   open_how options{};
-  read_memory(static_cast<pid_t>(call.pid), rest[0], {reinterpret_cast<char*>(&options), sizeof options});
+  held::read_memory(call, rest[0], {reinterpret_cast<char*>(&options), sizeof options});
   return how_opened(options.flags, options.mode);
 }
 
-// Empty if the call names nothing, or something of the kernel's own.
-std::string absolute_path(const seccomp_notif& call, const PathArgument& argument) {
-  std::array<char, PATH_MAX> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): only what is read is used
-  const auto read = [&](size_t bytes) {
-    return read_memory(static_cast<pid_t>(call.pid), call.data.args[argument.path], std::span(buffer).first(bytes));
-  };
-  std::string_view text = read(kUsualPathBytes);
-  if (text.find('\0') == std::string_view::npos) text = read(buffer.size());
-  std::string path(text.substr(0, text.find('\0')));
+// Empty if it names nothing, or something of the kernel's own.
+std::string absolute_path(const seccomp_notif& call, int folder, std::string path) {
   if (path.empty()) return {};
   if (path.front() != '/') {
-    const int folder = argument.folder == kNone ? AT_FDCWD : static_cast<int>(call.data.args[argument.folder]);
+    std::array<char, PATH_MAX> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): only what is read is used
     const std::string link =
         folder == AT_FDCWD ? formatted("/proc/{}/cwd", call.pid) : formatted("/proc/{}/fd/{}", call.pid, folder);
     const ssize_t length = ::readlink(link.c_str(), buffer.data(), buffer.size());
@@ -183,14 +155,12 @@ std::string list_names(const std::string& folder) {
 UniqueFd report_accesses() {
   std::vector<sock_filter> steps = make_filter();
   const sock_fprog filter{static_cast<uint16_t>(steps.size()), steps.data()};
-  // Since Linux 5.19 a signal need not interrupt a call that the init has begun to note.
-  constexpr unsigned kUninterrupted = 1U << 5;
-  unsigned flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW | kUninterrupted;
+  unsigned flags = held::kFlags | held::kUninterrupted;
   for (bool may_gain_privileges = true;;) {
     UniqueFd calls(static_cast<int>(::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter)));
     if (calls) return calls;
-    if (errno == EINVAL && (flags & kUninterrupted) != 0) {
-      flags &= ~kUninterrupted;
+    if (errno == EINVAL && (flags & held::kUninterrupted) != 0) {
+      flags &= ~held::kUninterrupted;
     } else if (errno == EACCES && std::exchange(may_gain_privileges, false)) {
       ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);  // which the kernel asks of a process without privileges
     } else {
@@ -200,30 +170,15 @@ UniqueFd report_accesses() {
 }
 
 struct AccessWatcher::State {
-  void serve(const UniqueFd& calls) {
-    // Since Linux 6.6 the program and this thread can take turns on one core, which is several times faster.
-    constexpr auto kSetFlags = SECCOMP_IOW(4, uint64_t);
-    ::ioctl(calls.get(), kSetFlags, 1UL);
-    while (true) {
-      seccomp_notif call{};
-      if (::ioctl(calls.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) != 0) {
-        pollfd state{calls.get(), POLLIN};
-        if (::poll(&state, 1, -1) > 0 && (state.revents & POLLIN) == 0) return;
-        continue;
-      }
-      note(call);
-      seccomp_notif_resp answer{.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-      ::ioctl(calls.get(), SECCOMP_IOCTL_NOTIF_SEND, &answer);
-    }
-  }
-
   void note(const seccomp_notif& call) {
     const std::scoped_lock lock(mutex);
     if (!why_blind.empty()) return;
     try {
+      if (call.data.nr == SYS_connect) note_service(call);
       for (const PathArgument& argument : kPathArguments) {
         if (argument.call != call.data.nr) continue;
-        const std::string path = absolute_path(call, argument);
+        const int folder = argument.folder == kNone ? AT_FDCWD : static_cast<int>(call.data.args[argument.folder]);
+        const std::string path = absolute_path(call, folder, held::read_path(call, call.data.args[argument.path]));
         const uint8_t how = how_used(call, argument);
         const bool imports = importing.erase(call.pid) > 0 && how == Access::kRead;
         if (path == kImportAnnouncement) importing.insert(call.pid);
@@ -232,6 +187,13 @@ struct AccessWatcher::State {
     } catch (const std::exception& error) {
       why_blind = error.what();
     }
+  }
+
+  void note_service(const seccomp_notif& call) {
+    std::string path = service_of(call);
+    if (!path.starts_with(kTcpServices)) path = absolute_path(call, AT_FDCWD, path);
+    note(path, 0);
+    if (!path.empty()) paths[path].how |= Access::kConnect;
   }
 
   void note(const std::string& path, uint8_t how) {
@@ -256,7 +218,10 @@ AccessWatcher::AccessWatcher() : state_(std::make_shared<State>()) {}
 
 void AccessWatcher::start(UniqueFd calls) {
   state_->why_blind.clear();
-  std::thread([state = state_, calls = std::move(calls)] { state->serve(calls); }).detach();
+  held::serve(std::move(calls), [state = state_](const UniqueFd& /*calls*/, const seccomp_notif& call) {
+    state->note(call);
+    return false;
+  });
 }
 
 void AccessWatcher::give_up(const std::string& reason) {
@@ -271,6 +236,7 @@ std::vector<Access> AccessWatcher::accesses() const {
   std::vector<Access> all;
   all.reserve(state_->paths.size());
   for (const auto& [path, access] : state_->paths) all.push_back(access);
+  keep_only_outside_services(all);
   return all;
 }
 

@@ -157,8 +157,14 @@ bool can_read_limits_of(const Credentials& credentials) {
          (credentials.user == ::getuid() && credentials.group == ::getgid());
 }
 
-// By the system calls, since the C library would change every thread. This one keeps its other ids, or that user could
-// signal the process through it.
+// These two use the system calls, since the C library would change every thread. The thread keeps its real ids, or that
+// user could signal the process through it.
+bool act_as(const Credentials& credentials) {
+  const auto& [user, group, groups] = credentials;
+  return ::syscall(SYS_setgroups, groups.size(), groups.data()) == 0 && ::syscall(SYS_setresgid, -1, group, -1) == 0 &&
+         ::syscall(SYS_setresuid, -1, user, -1) == 0;
+}
+
 void with_file_rights_of(const Credentials& credentials, const std::function<void()>& work) {
   std::async(std::launch::async, [&] {
     const auto& [user, group, groups] = credentials;

@@ -44,6 +44,9 @@ void change_user_keeping_capabilities(const Credentials& credentials);
 // Whether this process may read the resource limits of a process that has these credentials.
 bool can_read_limits_of(const Credentials& credentials);
 
+// Gives the calling thread that user's effective ids, and so only that user's rights. False if it may not.
+bool act_as(const Credentials& credentials);
+
 // Runs `work` on a thread that has only that user's rights to files, and waits for it.
 void with_file_rights_of(const Credentials& credentials, const std::function<void()>& work);
 

@@ -21,6 +21,7 @@
 #include "supervisor/process/init_protocol.h"
 #include "supervisor/process/namespaces.h"
 #include "supervisor/process/procfs.h"
+#include "supervisor/process/redirection.h"
 
 namespace stoker::init {
 namespace {
@@ -124,6 +125,7 @@ class Init {
       report(Failed{false, error.what()});
     }
     kill_everything();
+    remove_relayed_sockets();
   }
 
  private:
@@ -191,6 +193,13 @@ class Init {
 
   void serve(StopWatching /*request*/) { watcher_.give_up("it is no longer watched"); }
   static void serve(const Mount& mount) { mount_over(mount.source, mount.target); }
+  static void serve(Redirect& redirect) { redirect_calls(std::move(redirect.calls)); }
+  void serve(Moved& moved) { moved_ = std::move(moved.listeners); }
+
+  void serve(Relay /*request*/) {
+    if (!moved_.empty() && is_alive(main_)) relay_to(std::exchange(moved_, {}), credentials_of(main_));
+  }
+
   static void serve(Kill /*request*/) {}
 
   void accept_accesses(UniqueFd socket) {
@@ -274,6 +283,7 @@ class Init {
   UniqueFd deaths_;
   Options options_;
   AccessWatcher watcher_;
+  std::vector<MovedListener> moved_;
   pid_t main_ = 0;
   pid_t tool_ = 0;
   bool main_ended_ = false;

@@ -9,6 +9,7 @@
 #include "base/fd.h"
 #include "supervisor/process/access.h"
 #include "supervisor/process/account.h"
+#include "supervisor/process/relay.h"
 
 // What a Sandbox and its stoker-init say to each other. The init takes the socket's closing for a Kill. An init
 // may be older than its supervisor, so messages and their fields are only ever added at the end.
@@ -61,6 +62,20 @@ struct Mount {
   static auto fields(auto& m) { return std::tie(m.source, m.target); }
 };
 
+// For redirect_calls().
+struct Redirect {
+  UniqueFd calls;
+  static auto fields(auto& m) { return std::tie(m.calls); }
+};
+
+// The init keeps these until a Relay.
+struct Moved {
+  std::vector<MovedListener> listeners;
+  static auto fields(auto& m) { return std::tie(m.listeners); }
+};
+
+struct Relay {};
+
 struct Ready {
   UniqueFd shared_memory;
   static auto fields(auto& m) { return std::tie(m.shared_memory); }
@@ -91,7 +106,7 @@ struct Accesses {
   static auto fields(auto& m) { return std::tie(m.all, m.why_none); }
 };
 
-using Request = std::variant<Spawn, Adopt, Kill, Options, ListAccesses, StopWatching, Mount>;
+using Request = std::variant<Spawn, Adopt, Kill, Options, ListAccesses, StopWatching, Mount, Redirect, Moved, Relay>;
 using Report = std::variant<Ready, Started, Ended, Failed, Accesses>;
 
 }  // namespace stoker::init

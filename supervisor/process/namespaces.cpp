@@ -73,12 +73,12 @@ UniqueFd mount_private_folders() {
 }
 
 fs::path install_preloaded_library(const fs::path& library, bool copyable) {
-  fs::create_directories(copyable ? kListenersFolder : kOwnFolder);
+  fs::create_directories(copyable ? kMovedFolder : kOwnFolder);
   fs::path copy = kOwnFolder / library.filename();
   fs::copy_file(library, copy);
   const UniqueFd reported = open_file(kReportedCalls, O_WRONLY | O_CREAT);
   if (::chmod(kOwnFolder, 0755) != 0 || ::chmod(copy.c_str(), 0644) != 0 || ::fchmod(reported.get(), 0666) != 0 ||
-      ::ftruncate(reported.get(), kReportedCallsBytes) != 0 || (copyable && ::chmod(kListenersFolder, 01777) != 0)) {
+      ::ftruncate(reported.get(), kReportedCallsBytes) != 0 || (copyable && ::chmod(kMovedFolder, 0755) != 0)) {
     fail_errno("cannot prepare {}", kOwnFolder);
   }
   return copy;

@@ -147,20 +147,29 @@ std::set<std::string> bound_socket_names(pid_t pid) {
   return names;
 }
 
-std::vector<TcpSocket> tcp_sockets(const std::vector<pid_t>& pids) {
+// The kernel's tables for TCP and UDP have the same columns.
+static std::vector<TcpSocket> sockets_in(const std::string& list, const std::vector<pid_t>& pids) {
   constexpr size_t kAddress = 1, kPeer = 2, kState = 3, kInode = 9;
   std::set<std::string> open;
   for (const pid_t pid : pids) {
     for (const auto& [fd, link] : open_files(pid)) open.insert(link);
   }
   std::vector<TcpSocket> sockets;
-  const std::string table = pids.empty() ? "" : read_proc(pids[0], "net/tcp") + read_proc(pids[0], "net/tcp6");
+  const std::string table = pids.empty() ? "" : read_proc(pids[0], list) + read_proc(pids[0], list + '6');
   for (const std::string_view line : split(table, '\n')) {
     const std::vector<std::string_view> words = words_of(line);
     if (words.size() <= kInode || !open.contains(formatted("socket:[{}]", words[kInode]))) continue;
     sockets.push_back({port_in(words[kAddress]), port_in(words[kPeer]), words[kState] == "0A", words[kState] == "01"});
   }
   return sockets;
+}
+
+std::vector<TcpSocket> tcp_sockets(const std::vector<pid_t>& pids) { return sockets_in("net/tcp", pids); }
+
+std::vector<uint16_t> udp_ports(const std::vector<pid_t>& pids) {
+  std::vector<uint16_t> ports;
+  for (const TcpSocket& socket : sockets_in("net/udp", pids)) ports.push_back(socket.port);
+  return ports;
 }
 
 bool is_ephemeral_port(uint16_t port) {

@@ -49,6 +49,7 @@ struct TcpSocket {
 };
 // Those that the processes have open. They share a network namespace.
 std::vector<TcpSocket> tcp_sockets(const std::vector<pid_t>& pids);
+std::vector<uint16_t> udp_ports(const std::vector<pid_t>& pids);
 // Whether the kernel hands this port out to programs that ask for any.
 bool is_ephemeral_port(uint16_t port);
 

@@ -15,6 +15,7 @@
 namespace stoker {
 namespace {
 
+constexpr std::string_view kSyscall = "\x0f\x05";
 constexpr int kCallStop = SIGTRAP | 0x80;
 constexpr uint64_t kLargestErrno = 4095;
 
@@ -28,18 +29,23 @@ uint64_t find_syscall_instruction(pid_t pid) {
   if (::pread(memory.get(), code.data(), code.size(), static_cast<off_t>(vdso->start)) < 0) {
     fail_errno("cannot read the memory of process {}", pid);
   }
-  const size_t at = code.find("\x0f\x05");
+  const size_t at = code.find(kSyscall);
   if (at == std::string::npos) fail("cannot find a system call in process {}", pid);
   return vdso->start + at;
 }
 
 }  // namespace
 
-RemoteCalls::RemoteCalls(pid_t pid) : pid_(pid), instruction_(find_syscall_instruction(pid)) {
+RemoteCalls::RemoteCalls(pid_t pid) : pid_(pid) {
   if (::ptrace(PTRACE_SEIZE, pid, nullptr, PTRACE_O_TRACESYSGOOD) != 0) fail_errno("cannot trace process {}", pid);
   request(PTRACE_INTERRUPT);
   await_stop(false);
   request(PTRACE_GETREGS, 0, &registers_);
+  // Most threads are stopped in a call, and that spares reading the list of a large process's mappings.
+  std::array<char, sizeof(uint64_t)> code{};
+  instruction_ = registers_.rip - kSyscall.size();
+  ::syscall(SYS_ptrace, PTRACE_PEEKTEXT, pid, instruction_, code.data());
+  if (std::string_view(code.data(), kSyscall.size()) != kSyscall) instruction_ = 0;
   request(PTRACE_GETSIGMASK, sizeof blocked_signals_, &blocked_signals_);
   const uint64_t all = ~uint64_t{0};
   request(PTRACE_SETSIGMASK, sizeof all, &all);
@@ -61,6 +67,7 @@ RemoteCalls::~RemoteCalls() {
 }
 
 uint64_t RemoteCalls::call(const char* what, long number, const std::array<uint64_t, 6>& arguments) {
+  if (instruction_ == 0) instruction_ = find_syscall_instruction(pid_);
   user_regs_struct registers = registers_;
   registers.rip = instruction_;
   registers.orig_rax = ~uint64_t{0};  // no call to restart
@@ -78,6 +85,16 @@ uint64_t RemoteCalls::call(const char* what, long number, const std::array<uint6
     fail_errno("cannot {} in process {}", what, pid_);
   }
   return registers.rax;
+}
+
+uint64_t RemoteCalls::push(std::span<const std::byte> bytes) {
+  pushed_bytes_ += bytes.size();
+  const uint64_t address = registers_.rsp - pushed_bytes_;
+  const UniqueFd memory = open_file(formatted("/proc/{}/mem", pid_), O_WRONLY);
+  if (::pwrite(memory.get(), bytes.data(), bytes.size(), static_cast<off_t>(address)) != std::ssize(bytes)) {
+    fail_errno("cannot write to the stack of process {}", pid_);
+  }
+  return address;
 }
 
 void RemoteCalls::request(int action, uint64_t address, const void* data) const {

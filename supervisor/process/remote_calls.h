@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 namespace stoker {
 
@@ -19,13 +20,16 @@ class RemoteCalls {
 
   // `what` completes "cannot ... in process N".
   uint64_t call(const char* what, long number, const std::array<uint64_t, 6>& arguments);
+  // Copies bytes to the free part of the thread's stack, and gives their address.
+  uint64_t push(std::span<const std::byte> bytes);
 
  private:
   void request(int action, uint64_t address = 0, const void* data = nullptr) const;
   void await_stop(bool of_call) const;
 
   pid_t pid_;
-  uint64_t instruction_;  // the address of a `syscall`
+  uint64_t instruction_ = 0;     // the address of a `syscall`
+  uint64_t pushed_bytes_ = 128;  // which a function may use below its stack pointer
   user_regs_struct registers_{};
   uint64_t blocked_signals_ = 0;
 };

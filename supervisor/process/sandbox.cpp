@@ -91,7 +91,8 @@ struct Sandbox::State {
       for (const pid_t pid : living) ::kill(pid, SIGKILL);
       if (living.empty()) send_signal(init_pidfd, SIGKILL);
     }
-    if (main_pid == 0 || tool_running || watched || must_end_by != kNever) prompt.set(after(kPromptInterval));
+    if (main_pid == 0 || tool_running || watched || redirects || must_end_by != kNever)
+      prompt.set(after(kPromptInterval));
   }
 
   std::vector<pid_t> pids() const {
@@ -212,6 +213,7 @@ struct Sandbox::State {
 
   bool ready = false;
   bool watched = false;
+  bool redirects = false;
   std::deque<std::shared_ptr<std::optional<init::Accesses>>> awaited_accesses;  // in the order of the requests
   pid_t main_pid = 0;
   UniqueFd main_pidfd;
@@ -290,6 +292,7 @@ Json Sandbox::save(const std::function<int(int fd)>& keep) const {
           {"created_ns", std::chrono::nanoseconds(state.created.time_since_epoch()).count()},
           {"explained_kills", std::max(state.kills_at_start, explained_kills())},
           {"watched", state.watched},
+          {"redirects", state.redirects},
           {"channel_inodes", state.wiring.channel_inodes},
           {"output_inode", state.wiring.output_inode},
           {"private_network", state.wiring.private_network}};
@@ -308,6 +311,7 @@ std::unique_ptr<Sandbox> Sandbox::inherit(const Json& saved, const std::function
     state->ready = true;
     state->watch_main(saved.at("pid"), descriptor("pidfd"));
     state->watched = saved.value("watched", false);
+    state->redirects = saved.value("redirects", false);
     state->prompt_init();
     state->shared_memory = descriptor("shared_memory");
     state->created = WallClock::time_point(std::chrono::nanoseconds(saved.at("created_ns").get<int64_t>()));
@@ -344,6 +348,18 @@ void Sandbox::stop_watching() {
 }
 
 void Sandbox::mount(const fs::path& source, const fs::path& target) { state_->send(init::Mount{source, target}); }
+
+void Sandbox::redirect(std::vector<UniqueFd> calls, std::vector<MovedListener> moved) {
+  state_->redirects = !calls.empty();
+  for (UniqueFd& each : calls) state_->send(init::Redirect{std::move(each)});
+  if (!moved.empty()) state_->send(init::Moved{std::move(moved)});
+}
+
+void Sandbox::relay_old_addresses() {
+  if (state_->redirects) state_->send(init::Relay{});
+}
+
+pid_t Sandbox::init_pid() const { return state_->init.pid(); }
 
 Task<> Sandbox::adopt(pid_t inner_pid) {
   state_->send(init::Adopt{inner_pid});

@@ -16,6 +16,7 @@
 #include "supervisor/process/account.h"
 #include "supervisor/process/exit_status.h"
 #include "supervisor/process/launch.h"
+#include "supervisor/process/relay.h"
 
 namespace stoker {
 
@@ -72,6 +73,12 @@ class Sandbox {
   Task<> start_main(Launch launch, std::vector<UniqueFd> fds);
   // Inside the sandbox, shows `source` in the place of `target`. A failure comes out at the next wait.
   void mount(const fs::path& source, const fs::path& target);
+  // Has the init answer the calls that hold_calls() holds, and tells it of the listeners that others may look for.
+  void redirect(std::vector<UniqueFd> calls, std::vector<MovedListener> moved);
+  // From now on those others reach this copy, unless another has the address.
+  void relay_old_addresses();
+  // The init, whose sockets those are.
+  pid_t init_pid() const;
   // Makes the process that has this pid inside the sandbox the main one.
   Task<> adopt(pid_t inner_pid);
 

@@ -109,6 +109,7 @@ Task<> InputTracker::add(ProcessInstance& instance, Stamps files, Stamps writabl
     writable = co_await choosing;
   }
   instance.inputs = std::move(writable);
+  if (!why_not_comparable(*instance.inputs).empty()) lose_track();
   if (!inputs_) {
     inputs_ = std::move(files);
     writable_ = instance.inputs;

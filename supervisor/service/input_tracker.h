@@ -24,7 +24,7 @@ class InputTracker {
   Task<Inputs> learn(ProcessInstance& instance, Reading reading);
   // For a copy of a snapshot, before it gets a request.
   Task<> adopt(ProcessInstance& instance, const Snapshot& snapshot);
-  // A replica serves although learn() has failed for it, so a restart must make a new version.
+  // An instance has inputs that are unknown or cannot be compared, so a restart must make a new version.
   void lose_track() { incomplete_ = true; }
   bool incomplete() const { return incomplete_; }
   void reset();

@@ -172,6 +172,7 @@ void Launcher::reset() {
   context_.placement->clear();
   hashing_ = {};
   stamps_.reset();
+  if (inputs_.incomplete()) snapshots_.forget();
   inputs_.reset();
   why_no_copy_.clear();
   canary_.reset();

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "supervisor/instance/devices.h"
 #include "supervisor/service/region_keeper.h"
+#include "supervisor/snapshot/inputs.h"
 #include "supervisor/snapshot/retention.h"
 #include "supervisor/snapshot/saved_regions.h"
 #include "supervisor/snapshot/staleness.h"
@@ -71,6 +72,7 @@ Search search(const SnapshotStore& store, const Wanted& wanted, const std::strin
       why = "is from before the worker was tuned";
     if (why.empty() && snapshot.id != preferred && snapshot.manifest.created < wanted.from)
       why = "is from before `restart --cold`";
+    if (why.empty() && snapshot.id != preferred) why = why_not_comparable(*snapshot.manifest.files);
     if (why.empty() && snapshot.id != wanted.baseline_in_ram && has_region(snapshot.manifest, kBaselineRegion) &&
         !has_saved_regions(snapshot))
       why = "lacks its baseline";

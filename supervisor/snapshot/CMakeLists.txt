@@ -5,6 +5,6 @@ stoker_library(stoker_snapshot_store
   PUBLIC stoker_ipc stoker_procfs)
 
 stoker_library(stoker_snapshot
-  SOURCES addresses.cpp criu.cpp criu_image.cpp dump.cpp forked.cpp inputs.cpp memory_extract.cpp memory_fill.cpp
+  SOURCES criu.cpp criu_image.cpp dump.cpp forked.cpp inputs.cpp memory_extract.cpp memory_fill.cpp
           rebind.cpp reseed.cpp restore.cpp shared_files.cpp
   PUBLIC stoker_process stoker_snapshot_store)

@@ -41,6 +41,19 @@ std::vector<pid_t> whole_tree(const Sandbox& sandbox) {
   return tree;
 }
 
+// The library detaches regions only in its own process. In a copy, a child that it has forked would write to, and read
+// from, memory that nobody else has.
+void refuse_inherited_regions(const std::vector<pid_t>& pids) {
+  constexpr std::string_view kRegion = "/memfd:stoker-region:";
+  for (const pid_t pid : pids) {
+    for (const ProcessMapping& mapping : mappings_of(pid)) {
+      if (!mapping.writes_through || !mapping.name.starts_with(kRegion)) continue;
+      fail_input("process {} ({}) has inherited the writable region {}; fork it before the region is opened", pid,
+                 name_of(pid), split(std::string_view(mapping.name).substr(kRegion.size()), ' ').front());
+    }
+  }
+}
+
 // A restored copy is not watched, and the watcher's filter would fail every call that it used to report.
 void stop_reporting_accesses(const fs::path& image) {
   constexpr int kFilters = 1, kProgram = 1;  // field numbers of CRIU's messages
@@ -75,6 +88,7 @@ struct Dump {
   // While the processes live.
   void begin(const SnapshotStore& store, const DumpRequest& request, const std::vector<pid_t>& pids,
              WallClock::time_point started) {
+    if (request.info.uses_library && pids.size() > 1) refuse_inherited_regions(pids);
     manifest.id = formatted("{:016x}", random_u64());
     manifest.info = request.info;
     manifest.host = this_host();

@@ -25,6 +25,9 @@ constexpr std::array kPackageNames{"/site-packages/"sv, "/dist-packages/"sv, "/n
 constexpr std::array kWeightsEndings{".safetensors"sv, ".gguf"sv, ".pt"sv,     ".pth"sv, ".ckpt"sv,
                                      ".onnx"sv,        ".h5"sv,   ".tflite"sv, ".npz"sv};
 constexpr std::array kCodeEndings{".py"sv, ".so"sv, ".js"sv, ".mjs"sv, ".cjs"sv, ".sh"sv, ".rb"sv, ".jar"sv};
+constexpr std::array kSystemSockets{"/nscd/"sv, "/systemd/"sv, "/dbus/"sv, "/sss/"sv, "/.X11-unix/"sv, "nvidia"sv};
+// These ask a web server for newer files, which then become inputs, or send it statistics.
+constexpr std::array kPackagesThatCallHome{"/huggingface_hub/"sv, "/onnxruntime/"sv};
 
 // A file that was never opened matters by its contents only if it could be source code, whose time Python compares.
 constexpr uint64_t kLargestUnreadBytes = 16 * kMiB;
@@ -70,7 +73,11 @@ class InputFinder {
       if (is_temporary(*access)) inputs_.temporary.push_back(path);
     }
     for (const auto& [path, access] : accesses_) {
-      if (may_be_input(*access)) consider(*access);
+      if ((access->how & Access::kConnect) != 0) {
+        if (is_service(path)) add({path}, FileStamp::Kind::kService);
+      } else if (may_be_input(*access)) {
+        consider(*access);
+      }
     }
     return std::move(inputs_);
   }
@@ -81,6 +88,18 @@ class InputFinder {
     return (access.first_change & Access::kTemporary) != 0 && made_unasked && looks_random(last_name(access.path)) &&
            std::ranges::count(rules_.temporary_folders, parent_of(access.path)) > 0 && !is_cache(access.path) &&
            look_at(access.path);
+  }
+
+  bool is_service(const std::string& path) const {
+    if (is_ignored(path)) return false;
+    if (!path.starts_with(kTcpServices)) return !contains_any(path, kSystemSockets);
+    const auto calls_home = [](const auto& entry) { return contains_any(entry.first, kPackagesThatCallHome); };
+    const bool is_web = std::ranges::count(rules_.web_ports, last_name(path)) > 0;
+    return last_name(path) != "53" && !(is_web && std::ranges::any_of(accesses_, calls_home));
+  }
+
+  bool is_ignored(const std::string& path) const {
+    return std::ranges::any_of(rules_.ignored, [&](const std::string& pattern) { return matches_path(pattern, path); });
   }
 
   // Models and whole Python environments are kept in cache folders too.
@@ -98,13 +117,12 @@ class InputFinder {
   bool may_be_input(const Access& access) const {
     const std::string path =
         contains(access.path, "/..") ? fs::path(access.path).lexically_normal().native() : access.path;
-    const auto matches = [&path](const std::string& pattern) { return matches_path(pattern, path); };
     if (path.starts_with("/dev/shm/") && !fs::is_directory(path.substr(0, path.find('/', "/dev/shm/"sv.size()))))
       return false;
     if (access.mode != 0 && !S_ISREG(access.mode) && !S_ISDIR(access.mode)) return false;
     if (access.changed_it() && (path.ends_with("-shm") || path.ends_with(".pid"))) return false;
     return !is_under_any(path, kNeverInputs) && !is_under_any(path, inputs_.temporary) && !is_cache(path) &&
-           std::ranges::none_of(rules_.ignored, matches);
+           !is_ignored(path);
   }
 
   void consider(const Access& access) {
@@ -240,6 +258,18 @@ Inputs find_inputs(const std::vector<Access>& accesses, const InputRules& rules,
   } catch (const fs::filesystem_error& error) {
     fail("{}", error.what());
   }
+}
+
+std::string why_not_comparable(const std::vector<FileStamp>& inputs) {
+  const auto service = std::ranges::find(inputs, FileStamp::Kind::kService, &FileStamp::kind);
+  if (service == inputs.end()) return {};
+  const std::string& path = service->path;
+  const bool is_port = path.starts_with(kTcpServices);
+  return formatted(
+      "depends on what the program read from {} as it started, which may have changed; if that does not matter, add "
+      "\"{}\" to `ignore_files`",
+      is_port ? formatted("port {} of {}", last_name(path), last_name(parent_of(path))) : path,
+      is_port ? formatted("{}/*/{}", kTcpServices, last_name(path)) : path);
 }
 
 bool is_noise(std::string_view name) { return name.starts_with('.') || is_log_name(name); }

@@ -16,6 +16,7 @@ struct InputRules {
   std::vector<std::string> ignored;            // patterns for matches_path()
   std::vector<std::string> caches;             // folders, besides those that their names give away
   std::vector<std::string> temporary_folders;  // such as /tmp
+  std::vector<std::string> web_ports;          // 80, 443, and those of proxies
   std::string cwd;                             // what lies here is no cache, even if the folder is in one
 };
 
@@ -30,6 +31,9 @@ enum class Reading : uint8_t { kNone, kOwnSmallFiles, kAll };
 // Throws an Error if someone else has changed an input since the program first used it, for then the program holds
 // what is no longer on disk.
 Inputs find_inputs(const std::vector<Access>& accesses, const InputRules& rules, Reading reading = Reading::kAll);
+
+// Empty unless a service is among them. Then it says which one, and how to exclude it.
+std::string why_not_comparable(const std::vector<FileStamp>& inputs);
 
 // Whether it belongs to the system's libraries, or to a package of Python or Node.
 bool is_installed(const std::string& path);

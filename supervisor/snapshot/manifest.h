@@ -67,6 +67,7 @@ struct FileStamp {
     kMissing,   // that it is not there
     kLink,      // where it leads
     kModules,   // the names of the Python modules and packages in a folder
+    kService,   // the socket or port of another program, whose answers cannot be compared
   };
 
   std::string path;
@@ -82,7 +83,8 @@ struct FileStamp {
   }
 };
 
-inline constexpr std::array<std::string_view, 5> kStampKindNames{"contents", "exists", "missing", "link", "modules"};
+inline constexpr std::array<std::string_view, 6> kStampKindNames{"contents", "exists",  "missing",
+                                                                 "link",     "modules", "service"};
 
 // A Python server has tens of thousands of stamps, so they are shared and never copied.
 using Stamps = std::shared_ptr<const std::vector<FileStamp>>;

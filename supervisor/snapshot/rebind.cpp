@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <set>
@@ -13,7 +14,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "ipc/preload_protocol.h"
-#include "supervisor/snapshot/addresses.h"
+#include "supervisor/process/addresses.h"
 #include "supervisor/snapshot/criu_image.h"
 #include "supervisor/snapshot/shared_files.h"
 #include "supervisor/snapshot/stamps.h"
@@ -26,9 +27,8 @@ using namespace std::string_view_literals;
 // Field numbers of CRIU's messages.
 constexpr int kFileId = 2, kRegularFile = 3, kInetSocket = 4, kUnixSocket = 16;
 constexpr int kOpenFlags = 2, kPosition = 3, kPath = 6, kSize = 8, kMode = 10;
-constexpr int kSocketInode = 2;
 constexpr int kProtocol = 5, kTcpState = 6, kOwnPort = 7, kPeerPort = 8, kOwnAddress = 11, kShutdown = 19;
-constexpr int kUnixState = 4, kUnixFlags = 6, kName = 11, kNameFolder = 14, kNameDeleted = 15;
+constexpr int kUnixType = 3, kUnixState = 4, kUnixFlags = 6, kName = 11, kNameFolder = 14, kNameDeleted = 15;
 constexpr int kRemappedId = 1;
 
 // Calls `change` on each file of one kind, with the file's id.
@@ -112,15 +112,10 @@ void make_mount_points(const Manifest& manifest, const UniqueFd& shm) {
   }
 }
 
-// Tells the preloaded library in the copy which listeners have moved. See ipc/preload_protocol.h.
+// Tells the preloaded library and the init which listeners have moved. See ipc/preload_protocol.h.
 class Redirections {
  public:
   explicit Redirections(const UniqueFd& shm) : shm_(path_of(shm)) {}
-
-  void require_for(const Message& listener, const std::string& address) const {
-    if (fs::exists(inside(kListenersFolder) / std::to_string(listener.number(kSocketInode)))) return;
-    throw Occupied(formatted("{} is in use, and the program does not connect through the C library", address));
-  }
 
   void add_port(uint64_t from, uint16_t to) { links_[formatted("port-{}", from)] = std::to_string(to); }
 
@@ -128,21 +123,34 @@ class Redirections {
     std::string link = "name-";
     for (const unsigned char byte : from.front() == '\0' ? from : from.substr(0, from.find('\0')))
       link += formatted("{:02x}", byte);
+    paths_moved_ = paths_moved_ || to.front() != '\0';
     if (to.front() == '\0') to.front() = '@';
     links_[link] = to.substr(0, to.find('\0'));
   }
 
+  // A snapshot of Stoker 0.1.0 lacks the folders.
   void publish() const {
-    if (!fs::exists(inside(kOwnFolder))) return;
-    fs::create_directory(inside(kMovedFolder), inside(kOwnFolder));
+    for (const char* folder : {kOwnFolder, kMovedFolder}) {
+      if (fs::create_directory(inside(folder))) fs::permissions(inside(folder), fs::perms{0755});
+    }
     for (const auto& [link, target] : links_) fs::create_symlink(target, inside(kMovedFolder) / link);
   }
+
+  // Several sockets may listen at one address.
+  void add_for_others(MovedListener listener) {
+    if (std::ranges::count(for_others_, listener.from, &MovedListener::from) == 0)
+      for_others_.push_back(std::move(listener));
+  }
+
+  Rebound result() const { return {{}, {.connect = !links_.empty(), .unlink = paths_moved_}, for_others_}; }
 
  private:
   fs::path inside(const fs::path& path) const { return shm_ / path.lexically_relative("/dev/shm"); }
 
   fs::path shm_;
   std::map<std::string, std::string> links_;
+  bool paths_moved_ = false;
+  std::vector<MovedListener> for_others_;
 };
 
 // As inet_ntop() writes it. CRIU would bind a socket to an address that this host lacks, where nothing could reach it.
@@ -158,10 +166,22 @@ std::string checked_address_of(const Message& socket) {
   return text.data();
 }
 
-// Whether others may have been told of this listener, so that it is of no use at another port.
-bool is_public(const std::string& address, uint64_t port) {
-  const bool on_loopback = address.starts_with("127.") || address.starts_with("::ffff:127.") || address == "::1";
-  return !on_loopback && !is_ephemeral_port(port);
+// These two give the bytes of a sockaddr.
+std::string inet_address(const std::string& host, uint16_t port) {
+  sockaddr_in ipv4{.sin_family = AF_INET, .sin_port = htons(port)};
+  if (::inet_pton(AF_INET, host.c_str(), &ipv4.sin_addr) == 1) return {reinterpret_cast<char*>(&ipv4), sizeof ipv4};
+  sockaddr_in6 ipv6{.sin6_family = AF_INET6, .sin6_port = htons(port)};
+  ::inet_pton(AF_INET6, host.c_str(), &ipv6.sin6_addr);
+  return {reinterpret_cast<char*>(&ipv6), sizeof ipv6};
+}
+
+std::string unix_address(const std::string& name) {
+  const sa_family_t family = AF_UNIX;
+  return std::string(reinterpret_cast<const char*>(&family), sizeof family) + name;
+}
+
+bool is_loopback(const std::string& address) {
+  return address.starts_with("127.") || address.starts_with("::ffff:127.") || address == "::1";
 }
 
 // The program finds such a socket hung up, as if its peer had left.
@@ -173,14 +193,20 @@ void disconnect(Message& socket) {
 }
 
 // `moves` comes with the ports that are already settled. A connection's own port always moves, because the same pair of
-// ports may be in use by another copy, or be lingering after a dead one.
-void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressClaims& claims,
-                Redirections& redirections) {
+// ports may be in use by another copy, or be lingering after a dead one. A fixed port that other hosts can reach never
+// moves, because a relay would hide from the program who is calling.
+void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressClaims& claims, Redirections& redirections,
+                bool is_spare) {
   const std::map<uint64_t, uint16_t> settled = moves;
   std::set<std::pair<uint64_t, uint64_t>> ends;
   for (const Message& file : table.entries) {
     const Message socket = file.message(kInetSocket);
-    if (socket.number(kProtocol) == IPPROTO_TCP) ends.emplace(socket.number(kOwnPort), socket.number(kPeerPort));
+    if (socket.number(kProtocol) != IPPROTO_TCP) continue;
+    const uint64_t own = socket.number(kOwnPort);
+    ends.emplace(own, socket.number(kPeerPort));
+    const bool may_yield = is_spare && socket.number(kTcpState) == TCP_LISTEN && !moves.contains(own);
+    if (may_yield && !is_ephemeral_port(own) && is_loopback(checked_address_of(socket)))
+      moves[own] = claims.claim_any_port();
   }
   const auto moved = [&](uint64_t port) {
     if (!moves.contains(port)) {
@@ -196,9 +222,9 @@ void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressCla
     if (peer != 0 && !ends.contains({peer, own})) return disconnect(socket);
     const std::string address = checked_address_of(socket);
     if (socket.number(kTcpState) == TCP_LISTEN && moved(own) != own) {
-      if (!settled.contains(own)) {
-        if (is_public(address, own)) throw Occupied(formatted("its port {} is in use", own));
-        redirections.require_for(socket, formatted("its port {}", own));
+      if (!settled.contains(own) && !is_ephemeral_port(own)) {
+        if (!is_loopback(address)) throw Occupied(formatted("its port {} is in use", own));
+        redirections.add_for_others({SOCK_STREAM, inet_address(address, own), inet_address(address, moved(own))});
       }
       redirections.add_port(own, moved(own));
     }
@@ -207,12 +233,33 @@ void move_ports(CriuImage& table, std::map<uint64_t, uint16_t> moves, AddressCla
   });
 }
 
+// A datagram cannot be redirected. A socket that only sends, as to a metrics agent, needs no particular port.
+void move_udp_ports(CriuImage& table, AddressClaims& claims) {
+  std::set<uint64_t> sent_to;
+  for (const Message& file : table.entries) {
+    const Message socket = file.message(kInetSocket);
+    if (socket.number(kProtocol) == IPPROTO_UDP) sent_to.insert(socket.number(kPeerPort));
+  }
+  std::map<uint64_t, bool> is_free;
+  change_each(table, kInetSocket, [&](Message& socket, uint64_t /*id*/) {
+    const uint64_t own = socket.number(kOwnPort);
+    if (socket.number(kProtocol) != IPPROTO_UDP || own == 0) return;
+    const std::string address = checked_address_of(socket);
+    if (!is_free.contains(own)) is_free[own] = claims.claim_udp_port(own);
+    if (is_free[own]) return;
+    const bool only_sends = socket.number(kPeerPort) != 0 || address == "0.0.0.0" || address == "::";
+    if (!only_sends || sent_to.contains(own) || !is_ephemeral_port(own))
+      throw Occupied(formatted("its UDP port {} is in use", own));
+    socket.set_number(kOwnPort, 0);
+  });
+}
+
 // The driver's name never stays: it is made of numbers that a new process may come to have, whose cuInit would fail.
 bool is_drivers(const std::string& name) { return name.starts_with("\0cuda-uvmfd-"sv); }
 
-bool can_keep(const Manifest& manifest, const std::string& name, AddressClaims& claims) {
+bool can_keep(const Manifest& manifest, const std::string& name, AddressClaims& claims, bool yields) {
   if (is_private(manifest, name.c_str())) return true;
-  if (is_drivers(name) || !claims.claim_name(name)) return false;
+  if (yields || is_drivers(name) || !claims.claim_name(name)) return false;
   if (name.front() != '/') return true;
   const fs::path folder = fs::path(name.c_str()).parent_path();
   if (!fs::exists(folder)) as_worker(manifest, [&folder] { fs::create_directories(folder); });
@@ -225,18 +272,25 @@ std::string fresh_name(bool abstract) {
   return abstract ? '\0' + unique : "/dev/shm/." + unique + '\0';
 }
 
-void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claims, Redirections& redirections) {
+void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claims, Redirections& redirections,
+                bool is_spare) {
   std::map<std::string, std::string> moves;
   change_each(table, kUnixSocket, [&](Message& socket, uint64_t /*id*/) {
     const std::string name(socket.bytes(kName));
     const bool is_outsiders = socket.number(kUnixFlags) != 0;
     if (name.empty() || is_outsiders || socket.number(kNameDeleted) != 0) return;
-    if (!moves.contains(name)) moves[name] = can_keep(manifest, name, claims) ? name : fresh_name(name.front() == '\0');
+    const bool yields = is_spare && socket.number(kUnixType) != SOCK_DGRAM;
+    if (!moves.contains(name))
+      moves[name] = can_keep(manifest, name, claims, yields) ? name : fresh_name(name.front() == '\0');
     if (moves[name] == name) return;
+    if (socket.number(kUnixType) == SOCK_DGRAM && socket.number(kUnixState) != TCP_ESTABLISHED && !is_drivers(name)) {
+      throw Occupied(
+          formatted("its datagram socket {} is in use", name.front() == '\0' ? '@' + name.substr(1) : name.c_str()));
+    }
     if (socket.number(kUnixState) == TCP_LISTEN && !is_drivers(name)) {
-      redirections.require_for(
-          socket, "its socket " + (name.front() == '\0' ? '@' + name.substr(1) : std::string(name.c_str())));
       redirections.add_name(name, moves[name]);
+      redirections.add_for_others({static_cast<int32_t>(socket.number(kUnixType)), unix_address(name),
+                                   unix_address(moves[name]), fs::path("/") / socket.bytes(kNameFolder)});
     }
     socket.set_bytes(kName, moves[name]);
     socket.erase(kNameFolder);
@@ -245,8 +299,8 @@ void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claim
 
 }  // namespace
 
-std::vector<UniqueFd> rebind_files(const Manifest& manifest, const fs::path& image, const fs::path& into,
-                                   const UniqueFd& shm, uint16_t port) {
+Rebound rebind_files(const Manifest& manifest, const fs::path& image, const fs::path& into, const UniqueFd& shm,
+                     uint16_t port, bool is_spare) {
   CriuImage table = CriuImage::read(image / into.filename());
   reopen_written_files(manifest, table, nameless_files(image));
   make_mount_points(manifest, shm);
@@ -255,6 +309,7 @@ std::vector<UniqueFd> rebind_files(const Manifest& manifest, const fs::path& ima
   for (const FileLock& lock : manifest.locks) {
     if (!claims.claim_lock(lock)) throw Occupied(formatted("another process holds its lock on {}", lock.path));
   }
+  Redirections redirections(shm);
   if (!manifest.wiring.private_network) {
     std::map<uint64_t, uint16_t> settled;
     if (manifest.info.port != 0) {
@@ -262,13 +317,16 @@ std::vector<UniqueFd> rebind_files(const Manifest& manifest, const fs::path& ima
       if (!claims.claim_port(port)) fail("port {} is in use", port);
       settled[manifest.info.port] = port;
     }
-    Redirections redirections(shm);
-    move_ports(table, std::move(settled), claims, redirections);
-    move_names(manifest, table, claims, redirections);
+    move_ports(table, std::move(settled), claims, redirections, is_spare);
+    move_udp_ports(table, claims);
+    move_names(manifest, table, claims, redirections, is_spare);
     redirections.publish();
   }
   table.write(into);
-  return claims.release();
+  Rebound rebound = redirections.result();
+  rebound.claims = claims.release();
+  rebound.calls.rename = !manifest.temporary.empty();
+  return rebound;
 }
 
 void check_reopened_files(const fs::path& table, const std::vector<pid_t>& pids) {

@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <future>
 #include <thread>
 
 #include "base/hash.h"
 #include "supervisor/async/wait.h"
 #include "supervisor/process/procfs.h"
+#include "supervisor/process/redirection.h"
 #include "supervisor/snapshot/checksum.h"
 #include "supervisor/snapshot/criu.h"
 #include "supervisor/snapshot/folders.h"
@@ -61,7 +63,7 @@ struct Restore {
   void rebind(uint16_t port) {
     for (const Instant deadline = after(std::chrono::seconds(1));;) {
       try {
-        claims = rebind_files(snapshot.manifest, image(), view() / kFileTable, shm, port);
+        rebound = rebind_files(snapshot.manifest, image(), view() / kFileTable, shm, port, is_spare);
         return;
       } catch (const Occupied&) {
         if (Clock::now() > deadline) throw;
@@ -71,20 +73,23 @@ struct Restore {
   }
 
   // While CRIU holds the processes. It is among `pids` too.
-  void complete(const std::vector<pid_t>& pids) const {
-    if (snapshot.manifest.info.identity.contains(kUserName)) {
-      std::vector<pid_t> restored;
-      restored.reserve(snapshot.manifest.processes.size());
-      for (const ProcessRecord& process : snapshot.manifest.processes) {
-        restored.push_back(with_inner_pid(pids, process.pid));
-      }
-      check_reopened_files(image() / kFileTable, restored);
+  void complete(const std::vector<pid_t>& pids) {
+    std::vector<pid_t> restored;
+    restored.reserve(snapshot.manifest.processes.size());
+    for (const ProcessRecord& process : snapshot.manifest.processes) {
+      restored.push_back(with_inner_pid(pids, process.pid));
     }
+    if (snapshot.manifest.info.identity.contains(kUserName)) check_reopened_files(image() / kFileTable, restored);
+    std::future<void> holding = std::async(std::launch::async, [&] {
+      if (!rebound.calls.connect && !rebound.calls.rename) return;
+      for (const pid_t pid : restored) held_calls.push_back(hold_calls(pid, rebound.calls));
+    });
     fill_memory(image(), memory, pids);
+    holding.get();
   }
 
   void conclude(const SnapshotStore& store, const RestoreRecord& record, bool corrupt) {
-    claims.clear();
+    rebound = {};
     std::error_code goes_with_the_sandbox;
     if (shm) fs::remove_all(view(), goes_with_the_sandbox);
     shm.reset();
@@ -95,10 +100,12 @@ struct Restore {
 
   const std::string view_name = formatted("{}{:016x}", kViewPrefix, random_u64());
   Snapshot snapshot;
+  bool is_spare = false;
   Part memory;
   UniqueFd shm;
   std::optional<Lease> lease;
-  std::vector<UniqueFd> claims;
+  Rebound rebound;
+  std::vector<UniqueFd> held_calls;
 };
 
 // CRIU has the new channels, and then the new pipe, from kFirstChannelFd on.
@@ -180,6 +187,7 @@ Task<std::unique_ptr<Sandbox>> bring_back(std::shared_ptr<Restore> restore, Phas
 
   Task<> filling = in_thread([restore, pids = sandbox->pids()] { restore->complete(pids); });
   co_await filling;
+  sandbox->redirect(std::move(restore->held_calls), restore->rebound.wanted_by_others);
   phases.end("memory");
 
   co_await run.release();
@@ -188,11 +196,13 @@ Task<std::unique_ptr<Sandbox>> bring_back(std::shared_ptr<Restore> restore, Phas
 
 }  // namespace
 
-Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot snapshot, Phases& phases, uint16_t port) {
+Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot snapshot, Phases& phases, uint16_t port,
+                                                bool is_spare) {
   if (const std::string reason = snapshot.damage + snapshot.set_aside; !reason.empty()) throw CorruptImage(reason);
   const Instant start = Clock::now();
   const std::shared_ptr<Restore> restore = freed_off_the_loop(std::make_unique<Restore>());
   restore->snapshot = std::move(snapshot);
+  restore->is_spare = is_spare;
 
   std::unique_ptr<Sandbox> sandbox;
   RestoreRecord record{.time = WallClock::now()};

@@ -18,12 +18,13 @@ namespace stoker {
 // instruction until the whole image has been verified. Any number of copies can run at once. The caller has asked
 // why_stale(), and `phases` must outlive the task.
 //
-// If the snapshot remembers a port (SnapshotInfo::port), the copy listens on `port` instead.
+// If the snapshot remembers a port (SnapshotInfo::port), the copy listens on `port` instead. A spare leaves to the
+// replicas the addresses that other programs may know.
 //
 // A bad-input Error means that the image is corrupt, and it has been set aside. After any other Error another try may
 // work; Occupied says that another process is in the way. The outcome is added to the snapshot's history.
 Task<std::unique_ptr<Sandbox>> restore_snapshot(SnapshotStore store, Snapshot snapshot, Phases& phases,
-                                                uint16_t port = 0);
+                                                uint16_t port = 0, bool is_spare = false);
 
 // The restored processes that were DumpRequest::gpu_pids, as the supervisor sees them.
 std::vector<pid_t> gpu_pids(const Snapshot& snapshot, const Sandbox& restored);

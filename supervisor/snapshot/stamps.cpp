@@ -120,7 +120,7 @@ std::optional<FileStamp> look_at(const std::string& path) {
 
 // A process that has entered a folder through a link stays in it, so the folder's real path counts.
 std::string checksum_of(const FileStamp& stamp) {
-  if (stamp.kind == Kind::kMissing) return {};
+  if (stamp.kind == Kind::kMissing || stamp.kind == Kind::kService) return {};
   std::error_code is_no_link;
   if (stamp.kind == Kind::kLink) return hash_text(fs::read_symlink(stamp.path, is_no_link).native()).hex();
   const bool is_folder = fs::is_directory(stamp.path);
@@ -143,6 +143,7 @@ std::string quick_checksum_of(const FileStamp& stamp) {
 }
 
 bool is_untouched(const FileStamp& stamp) {
+  if (stamp.kind == Kind::kService) return true;
   if (stamp.kind == Kind::kLink) return stamp.checksum == checksum_of(stamp);
   const std::optional<FileStamp> now = look_at(stamp.path);
   return stamp.kind == Kind::kMissing ? !now : now && untouched(stamp, *now);
@@ -161,6 +162,7 @@ std::vector<const FileStamp*> touched_among(const std::vector<FileStamp>& stamps
 }
 
 std::string how_changed(const FileStamp& stamp) {
+  if (stamp.kind == Kind::kService) return {};
   if (stamp.kind == Kind::kLink) return stamp.checksum == checksum_of(stamp) ? "" : "leads somewhere else";
   std::optional<FileStamp> now = look_at(stamp.path);
   if (stamp.kind == Kind::kMissing) return now ? "has appeared" : "";

@@ -5,8 +5,11 @@ target_compile_options(saboteur PRIVATE -fno-sanitize=all)
 target_link_options(saboteur PRIVATE -fno-sanitize=all LINKER:--as-needed)
 
 add_executable(static-notebook notebooks/static.c)
-target_link_options(static-notebook PRIVATE -static -fno-sanitize=all)
-set_target_properties(static-notebook PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+add_executable(static-caller static_caller.c)
+foreach(program static-notebook static-caller)
+  target_link_options(${program} PRIVATE -static -fno-sanitize=all)
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+endforeach()
 
 add_library(last-draw MODULE last_draw.c)
 set_target_properties(last-draw PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -1,16 +1,21 @@
 """A restored program behaves as a freshly started one would."""
 
 import os
+import re
 import shutil
 import socket
+import socketserver
 import sqlite3
 import sys
 import textwrap
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from support.paths import TEST_BIN
 from support.server import wait_for
+from support.stand_in import PYTHON_PATH
 
 
 @pytest.fixture
@@ -51,9 +56,9 @@ def reason(server, name):
 def free_fixed_port():
     """Below the ports that the kernel and Stoker hand out."""
     for port in range(10000 + os.getpid() % 5000, 16000):
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)):
-                return port
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
     raise AssertionError("no port is free")
 
 
@@ -294,6 +299,23 @@ def test_openssl_a_forked_child_and_seeds_that_a_fresh_start_would_not_repeat(ap
     assert len({*first, *second}) == 12
 
 
+def test_copies_of_a_node_server_draw_different_numbers(program, folder):
+    (folder / "main.js").write_text("""
+        const crypto = require("crypto");
+        const { randomInt, randomUUID, webcrypto } = crypto;
+        const draw = () => [Math.random(), randomInt(2 ** 40), randomUUID(), webcrypto.randomUUID()];
+        const answer = (_, response) => response.end(JSON.stringify([process.env.NODE_OPTIONS, ...draw()]));
+        require("http").createServer(answer).listen(process.env.PORT, "127.0.0.1");
+    """)
+    env = {"NODE_OPTIONS": "--no-warnings"}
+    server = program(command=["node", "main.js"], cwd=folder, env=env, ready="/", recovery=["snapshot"])
+    first = server.get()
+    assert server.kill_worker()["route"] == "snapshot"
+    second = server.get()
+    assert first[0] == second[0] == env["NODE_OPTIONS"] and len({*first[1:], *second[1:]}) == 8
+    assert 0 <= first[1] < 1 and 0 <= first[2] < 2**40
+
+
 def test_each_copy_has_its_own_temporary_files_and_sees_those_of_others(app, folder):
     code = """
         import signal, tempfile
@@ -313,6 +335,76 @@ def test_each_copy_has_its_own_temporary_files_and_sees_those_of_others(app, fol
         server.cli("restart", "app")
         server.wait()
     assert route(server) == "snapshot" and "Error" not in server.cli("logs", "app").stdout
+
+
+def test_files_are_renamed_into_and_out_of_a_copys_temporary_folder(app, folder):
+    code = """
+        import tempfile
+        scratch = Path(tempfile.mkdtemp())
+        def answer(word):
+            (scratch / "tree").mkdir()
+            (scratch / "tree/file").write_text(word)
+            (scratch / "tree/link").symlink_to("file")
+            os.rename(scratch / "tree", "data/tree")
+            os.replace("data/upload", scratch / "upload")
+            with open(scratch / "unfinished", "w"):
+                try:
+                    os.rename(scratch / "unfinished", "data/unfinished")
+                except OSError:
+                    return sorted(os.listdir(scratch))
+    """
+    server = app(code)
+    (folder / "data/upload").touch()
+    assert server.get("/a") == ["unfinished", "upload"]
+    assert os.listdir(folder / "data") == ["tree"] and (folder / "data/tree/link").read_text() == "a"
+
+
+def test_each_copy_of_a_static_program_reaches_its_own_listeners_and_renames_its_files(program, folder):
+    shutil.copy(TEST_BIN / "static-caller", folder)
+    command = ["./static-caller", str(free_fixed_port())]
+    server = program(command=command, cwd=folder, ready="tcp", replicas=2, recovery=["snapshot"])
+    for _ in range(2):
+        server.wait(active=2)
+        assert [server.get() for _ in range(4)] == ["done"] * 4
+        assert server.kill_worker()["route"] == "snapshot"
+    assert (folder / "data/output").exists()
+
+
+def test_others_reach_the_copy_that_serves_at_the_programs_fixed_addresses(app, folder):
+    port = free_fixed_port()
+    code = f"""
+        import socket, threading
+        Path("admin").unlink(missing_ok=True)
+        listeners = [socket.create_server(("127.0.0.1", {port})), socket.create_server("admin", family=socket.AF_UNIX)]
+        os.chmod("admin", 0o640)
+        said = []
+        def attend(listener):
+            while True:
+                with listener.accept()[0] as caller, caller.makefile("rb") as lines:
+                    said.append(lines.read().decode())
+                    caller.sendall(b"heard")
+        for listener in listeners:
+            threading.Thread(target=attend, args=[listener], daemon=True).start()
+        answer = lambda _: said
+    """
+
+    def tell(family, address, words):
+        with socket.socket(family) as caller:
+            if caller.connect_ex(address):
+                return False
+            caller.sendall(words)
+            caller.shutdown(socket.SHUT_WR)
+            return caller.recv(5) == b"heard"
+
+    server = app(code, standby=1, ignore_files=["admin"])
+    for _ in range(2):
+        assert server.kill_worker()["route"] == "standby"
+        server.wait(standby=1)
+        wait_for(lambda: tell(socket.AF_INET, ("127.0.0.1", port), b"port"), "the port")
+        wait_for(lambda: tell(socket.AF_UNIX, str(folder / "admin"), b"path"), "the path")
+        assert server.get() == ["port", "path"] and (folder / "admin").stat().st_mode & 0o777 == 0o640
+    server.cli("restart", "app", "--cold")
+    assert tell(socket.AF_INET, ("127.0.0.1", port), b"port") and server.get() == ["port"]
 
 
 def test_each_copy_reaches_its_own_listeners_and_shared_memory_and_the_hosts_services(app, folder):
@@ -346,17 +438,18 @@ def test_each_copy_reaches_its_own_listeners_and_shared_memory_and_the_hosts_ser
             assert route(server) == "snapshot"
 
 
-@pytest.mark.parametrize("kind", ["lock", "port"])
+@pytest.mark.parametrize("kind", ["lock", "port", "UDP port"])
 def test_a_program_that_cannot_run_twice_gets_no_second_copy_and_restarts_in_turn(app, kind):
     port = free_fixed_port()
     take = {
         "lock": 'held = open("data/lock", "a"); fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)',
         "port": f'held = socket.create_server(("", {port}))',
+        "UDP port": f'held = socket.socket(type=socket.SOCK_DGRAM); held.bind(("", {port}))',
     }
     server = app(f"import fcntl, socket\n{take[kind]}\nanswer = lambda _: 1", restart_limit=0)
     server.cli("restart", "app")
     assert route(server) == "snapshot"
-    assert kind == "lock" or socket.create_connection(("127.0.0.1", port)).close() is None
+    assert kind != "port" or socket.create_connection(("127.0.0.1", port)).close() is None
     server.cli("scale", "app", 2, expect=1)
     assert f"its {kind}" in server.log() and not server.events("set_aside")
 
@@ -367,6 +460,84 @@ def test_a_connection_that_a_restore_would_close_prevents_the_snapshot(app):
         with closing(app(code)) as server:
             assert f"port {database.getsockname()[1]}" in reason(server, "snapshot")
         assert app(code, after_restore=[{"path": "/reconnect"}]).worker()["snapshot"]
+
+
+@pytest.fixture(params=["port", "socket"])
+def settings_service(request, tmp_path):
+    """Tells each caller its `value`."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.sendall(self.server.value)
+
+    if request.param == "port":
+        service = socketserver.TCPServer(("127.0.0.1", 0), Handler)
+    else:
+        service = socketserver.UnixStreamServer(str(tmp_path / "settings"), Handler)
+    service.value = b"1"
+    threading.Thread(target=service.serve_forever, args=[0.01]).start()
+    with service:
+        yield service
+        service.shutdown()
+
+
+def test_what_a_program_fetches_as_it_starts_is_fetched_again_unless_it_is_ignored(app, settings_service):
+    code = f"""
+        import socket
+        with socket.socket({int(settings_service.address_family)}) as link:
+            link.connect({settings_service.server_address!r})
+            value = link.recv(1).decode()
+        answer = lambda _: value
+    """
+    with closing(app(code, standby=1)) as server:
+        settings_service.value = b"2"
+        assert server.ask("reload")["unchanged"] == ["app"]
+        server.cli("restart", "app")
+        assert server.get() == "2"
+    settings_service.value = b"3"
+    with closing(app(code)) as server:
+        advice = re.search(r'add "(.*)" to `ignore_files`', server.worker()["last_recovery"]["skipped"]["snapshot"])
+        assert (server.kill_worker()["route"], server.get()) == ("snapshot", "3")
+        server.cli("stop", "app")
+        settings_service.value = b"4"
+        server.cli("start", "app")
+        assert server.get() == "4"
+    app(code, ignore_files=[advice[1]]).close()
+    assert route(app(code, ignore_files=[advice[1]])) == "snapshot"
+
+
+def test_connections_to_itself_to_nobody_and_to_a_model_hub_are_no_inputs(app, folder):
+    (folder / "huggingface_hub").mkdir()
+    (folder / "huggingface_hub/__init__.py").touch()
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        code = f"""
+            import huggingface_hub, socket
+            socket.create_connection({hub.getsockname()}).close()
+            socket.socket().connect_ex(("127.0.0.1", {free_fixed_port()}))
+            socket.socket(type=socket.SOCK_DGRAM).connect(("127.0.0.1", 9))
+            own = socket.create_server(("127.0.0.1", 0)), socket.create_server("tmp/own", family=socket.AF_UNIX)
+            links = socket.create_connection(own[0].getsockname()), socket.socket(socket.AF_UNIX)
+            links[1].connect("tmp/own")
+            ends = [listener.accept() for listener in own]
+            answer = str
+        """
+        inherited = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}/"}
+        app(code, inherited).close()
+        assert route(app(code, inherited)) == "snapshot"
+
+
+def test_a_child_that_has_inherited_a_writable_region_prevents_the_snapshot(app):
+    code = """
+        import signal, stoker
+        region = stoker.Region("counts", 4096, device="cpu", writable=True)
+        region.must_fill and region.commit()
+        os.fork() or signal.pause()
+        stoker.warm()
+        answer = str
+    """
+    server = app(code, inherited={"PYTHONPATH": str(PYTHON_PATH)})
+    assert "has inherited the writable region counts" in server.events("snapshot_failed")[0]["message"]
+    assert server.get("/a") == "a"
 
 
 def test_a_snapshot_that_holds_an_address_of_another_host_is_not_restored(program, folder):

@@ -94,7 +94,6 @@ ssize_t readlink(const char* path, char* into, size_t bytes) {
 }
 int chdir(const char* path) { return RETRIED(SYS_chdir, path); }
 int mkdir(const char* path, mode_t mode) { return RETRIED(SYS_mkdir, path, mode); }
-int rename(const char* from, const char* to) { return RETRIED(SYS_rename, from, to); }
 
 DIR* opendir(const char* path) {
   const int fd = RETRIED(SYS_open, path, O_RDONLY | O_NONBLOCK | O_DIRECTORY | O_CLOEXEC);

@@ -110,7 +110,7 @@ static void start_thread(void) {
 
 __attribute__((constructor)) static void prepare_to_reseed(void) {
   if (PySys_AddAuditHook == NULL && RAND_add == NULL) return;
-  if (access(kListenersFolder, F_OK) != 0) return;  // the program is only watched, and will have no copies
+  if (access(kMovedFolder, F_OK) != 0) return;  // the program is only watched, and will have no copies
   if (PySys_AddAuditHook != NULL) PySys_AddAuditHook(on_python_event, NULL);
   start_thread();
   pthread_atfork(NULL, NULL, start_thread);

@@ -113,6 +113,7 @@ void CommandInstance::on_spawned(Sandbox& /*sandbox*/, bool restored) {
 
 void CommandInstance::enlist() {
   stop_watching();
+  relay_old_addresses();
   watch_slab_holders();
 }
 
@@ -300,7 +301,9 @@ Task<std::string> CommandInstance::why_no_copy() {
 
 // A lock on a part of a file is a database's, and passes.
 Task<bool> CommandInstance::is_exclusive() {
-  return in_thread([all = pids(), own_port = port()] {
+  std::vector<pid_t> with_init = pids();
+  if (!with_init.empty()) with_init.push_back(sandbox()->init_pid());
+  return in_thread([all = std::move(with_init), own_port = port()] {
     const auto is_fixed = [own_port](const TcpSocket& socket) {
       return socket.listens && socket.port != own_port && !is_ephemeral_port(socket.port);
     };
@@ -309,7 +312,8 @@ Task<bool> CommandInstance::is_exclusive() {
       const bool shared = fs::equivalent(lock.path, formatted("/proc/{}/root{}", pid, lock.path), is_private);
       return lock.exclusive && (lock.whole_file || lock.start == 0) && shared;
     };
-    return std::ranges::any_of(tcp_sockets(all), is_fixed) || std::ranges::any_of(file_locks(all), excludes_others);
+    return std::ranges::any_of(tcp_sockets(all), is_fixed) || !std::ranges::all_of(udp_ports(all), is_ephemeral_port) ||
+           std::ranges::any_of(file_locks(all), excludes_others);
   });
 }
 

@@ -75,7 +75,9 @@ std::vector<fs::path> program_files(const CommandConfig& command) {
 
 InputRules input_rules(const CommandConfig& command, const std::vector<fs::path>& own_folders) {
   std::error_code missing;
-  InputRules rules{.temporary_folders = {"/tmp", "/var/tmp"}, .cwd = fs::weakly_canonical(command.cwd, missing)};
+  InputRules rules{.temporary_folders = {"/tmp", "/var/tmp"},
+                   .web_ports = {"80", "443"},
+                   .cwd = fs::weakly_canonical(command.cwd, missing)};
   for (const fs::path& path : command.ignore_files) add_both_spellings(path, rules.ignored);
   const std::string mounts = read_if_present("/proc/self/mounts");
   for (const std::string_view line : split(mounts, '\n')) {
@@ -89,6 +91,8 @@ InputRules input_rules(const CommandConfig& command, const std::vector<fs::path>
   for (const auto& [name, value] : environment_of(command)) {
     if (value.empty()) continue;
     if (name == "TMPDIR") add_both_spellings(command.cwd / value, rules.temporary_folders);
+    if (to_lower(name).ends_with("_proxy") || name == "HF_ENDPOINT")
+      rules.web_ports.emplace_back(split(split(value, ':').back(), '/').front());
     const bool names_cache = name.find("CACHE") != std::string::npos || name == "HF_HOME";
     if (names_cache && value.front() == '/') add_both_spellings(value, rules.caches);
   }

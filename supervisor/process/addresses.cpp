@@ -1,4 +1,4 @@
-#include "supervisor/snapshot/addresses.h"
+#include "supervisor/process/addresses.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -26,6 +26,26 @@ void set_option(const UniqueFd& socket, int level, int option, int value) {
   if (::setsockopt(socket.get(), level, option, &value, sizeof value) != 0) fail_errno("cannot set up a socket");
 }
 
+// To every address of the host, in both families. Empty if the port is taken; if it was 0, it becomes the chosen one.
+UniqueFd bind_everywhere(int type, uint16_t& port) {
+  UniqueFd socket(::socket(AF_INET6, type | SOCK_CLOEXEC, 0));
+  const bool dual_stack = static_cast<bool>(socket);
+  if (dual_stack) {
+    set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  } else {
+    socket.reset(::socket(AF_INET, type | SOCK_CLOEXEC, 0));
+  }
+  if (type == SOCK_STREAM) set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  sockaddr_in6 any{.sin6_family = static_cast<sa_family_t>(dual_stack ? AF_INET6 : AF_INET), .sin6_port = htons(port)};
+  socklen_t length = sizeof any;
+  auto* address = reinterpret_cast<sockaddr*>(&any);
+  if (::bind(socket.get(), address, length) != 0 || ::getsockname(socket.get(), address, &length) != 0) return {};
+  port = ntohs(any.sin6_port);
+  return socket;
+}
+
 }  // namespace
 
 // An abstract socket is a lock that every supervisor on this network sees, and that goes with its holder.
@@ -44,25 +64,17 @@ bool AddressClaims::claim(const std::string& what) {
 // A socket that is bound with SO_REUSEADDR and never listens fails beside a listener, lets CRIU's bind through, and
 // keeps the kernel from handing the port out. Gives the port, or 0.
 uint16_t AddressClaims::hold_port(uint16_t port) {
-  UniqueFd socket(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const bool dual_stack = static_cast<bool>(socket);
-  if (dual_stack) {
-    set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  } else {
-    socket.reset(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  }
-  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-
-  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
-  sockaddr_in6 any{.sin6_family = static_cast<sa_family_t>(dual_stack ? AF_INET6 : AF_INET), .sin6_port = htons(port)};
-  socklen_t length = sizeof any;
-  auto* address = reinterpret_cast<sockaddr*>(&any);
-  if (::bind(socket.get(), address, length) != 0 || ::getsockname(socket.get(), address, &length) != 0) return 0;
+  UniqueFd socket = bind_everywhere(SOCK_STREAM, port);
+  if (!socket) return 0;
   held_.push_back(std::move(socket));
-  return ntohs(any.sin6_port);
+  return port;
 }
 
 bool AddressClaims::claim_port(uint16_t port) { return claim(formatted("port {}", port)) && hold_port(port) != 0; }
+
+bool AddressClaims::claim_udp_port(uint16_t port) {
+  return claim(formatted("UDP port {}", port)) && bind_everywhere(SOCK_DGRAM, port);
+}
 
 bool AddressClaims::claim_name(const std::string& name) { return claim("name " + name) && !is_bound(name); }
 

@@ -9,13 +9,14 @@
 
 namespace stoker {
 
-// Reserves the TCP ports, Unix socket names and file locks that CRIU is about to take. CRIU
+// Reserves the ports, Unix socket names and file locks that CRIU is about to take. CRIU
 // itself would silently take a port or a path from a living process. The reservations hold against other supervisors
 // too, and last as long as the descriptors.
 class AddressClaims {
  public:
   // False if it is in use or claimed.
   bool claim_port(uint16_t port);
+  bool claim_udp_port(uint16_t port);
   bool claim_name(const std::string& name);  // as in sun_path: an abstract one starts with a zero byte
   uint16_t claim_any_port();
   bool claim_lock(const FileLock& lock);  // for which CRIU would wait
