@@ -69,7 +69,7 @@ struct CanaryConfig {
 };
 
 // The inference engines whose commands Stoker recognises.
-enum class KnownEngine : uint8_t { kNone, kVllm, kLlamaServer };
+enum class KnownEngine : uint8_t { kNone, kVllm, kSglang, kLlamaServer };
 
 // The keys of a worker that runs any program. A `preset` has already been merged in.
 struct CommandConfig {

@@ -10,7 +10,7 @@
 namespace stoker {
 namespace {
 
-// The values of a flag. The engines take _ for -, and vLLM takes "--flag=value" too.
+// The values of a flag. The engines take _ for -, and vLLM and SGLang take "--flag=value" too.
 std::optional<Argv> values_of(const Argv& argv, std::string_view flag) {
   for (auto word = argv.begin(); word != argv.end(); ++word) {
     const size_t equals = word->find('=');
@@ -24,22 +24,26 @@ std::optional<Argv> values_of(const Argv& argv, std::string_view flag) {
   return std::nullopt;
 }
 
-bool runs_vllm(const Argv& argv) {
-  const auto serves = [](const fs::path& program, const std::string& next) {
-    return program.filename() == "vllm" && next == "serve";
+// `PROGRAM serve`, or `python -m MODULE`.
+bool runs_server(const Argv& argv, std::string_view program, const char* module) {
+  const auto serves = [program](const fs::path& word, const std::string& next) {
+    return word.filename() == program && next == "serve";
   };
-  return std::ranges::adjacent_find(argv, serves) != argv.end() ||
-         values_of(argv, "-m") == Argv{"vllm.entrypoints.openai.api_server"};
+  return std::ranges::adjacent_find(argv, serves) != argv.end() || values_of(argv, "-m") == Argv{module};
 }
 
-// Several workers hand each other GPU memory, which a slab does not allow. Sleep mode has an allocator of its own, and
-// a file of options may ask for anything.
+bool runs_vllm(const Argv& argv) { return runs_server(argv, "vllm", "vllm.entrypoints.openai.api_server"); }
+bool runs_sglang(const Argv& argv) { return runs_server(argv, "sglang", "sglang.launch_server"); }
+
+// Several workers hand each other GPU memory, which a slab does not allow. vLLM's sleep mode and SGLang's memory saver
+// have allocators of their own, and a file of options may ask for anything.
 bool rules_out_slabs(const Argv& argv) {
-  for (const char* flag :
-       {"--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"}) {
+  for (const char* flag : {"--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size",
+                           "-dp", "--tp-size", "--tp", "--pp-size", "--pp", "--dp-size", "--dp"}) {
     if (values_of(argv, flag).value_or(Argv{"1"}) != Argv{"1"}) return true;
   }
   return values_of(argv, "--config") || values_of(argv, "--enable-sleep-mode") ||
+         values_of(argv, "--enable-memory-saver") || values_of(argv, "--disaggregation-mode") ||
          std::ranges::any_of(argv, [](const std::string& word) {
            return word.find("transfer") != std::string::npos && word.starts_with("--");
          });
@@ -52,19 +56,21 @@ bool keeps_what_clients_give(const CommandConfig& command) {
   return is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING") || is_set("VLLM_ENABLE_RESPONSES_API_STORE");
 }
 
-Argv vllm_names(const Argv& argv) {
-  for (const char* flag : {"--served-model-name", "--model", "serve"}) {
+Argv served_names(const Argv& argv) {
+  for (const char* flag : {"--served-model-name", "--model-path", "--model", "serve"}) {
     if (const std::optional<Argv> names = values_of(argv, flag); names && !names->empty()) return *names;
   }
   return {};
 }
 
-// Every run computes the prompt: it is shorter than a block of vLLM's prefix cache, and llama-server is told to. Two
-// tokens pass through both the prefill and the decode kernels, so the canary is the warm-up too.
+// Every run computes the prompt, and so rounds alike: it is shorter than a block of vLLM's prefix cache, llama-server
+// is told to, and SGLang always computes a prompt's last token. Two tokens pass through both the prefill and the decode
+// kernels, so the canary is the warm-up too.
 CanaryConfig canary_for(const CommandConfig& command, const std::string& root, const char* key_variable) {
   const bool llama = command.engine == KnownEngine::kLlamaServer;
+  const char* prompt = command.engine == KnownEngine::kSglang ? "[100]" : R"("Once upon a time")";
   HttpRequest request{"POST", root + "/v1/completions",
-                      formatted(R"({{"prompt":"Once upon a time","max_tokens":2,"temperature":0{}}})",
+                      formatted(R"({{"prompt":{},"max_tokens":2,"temperature":0{}}})", prompt,
                                 llama ? R"(,"cache_prompt":false)" : "")};
   Argv keys = values_of(command.argv, "--api-key").value_or(Argv());
   if (command.env.contains(key_variable)) keys.push_back(command.env.at(key_variable));
@@ -93,12 +99,25 @@ void sleep_through_checkpoints(CommandConfig& command, const GivenKeys& given) {
 
 void apply_vllm_preset(WorkerConfig& worker, const GivenKeys& given) {
   CommandConfig& command = worker.command.value();
-  if (runs_vllm(command.argv)) command.served_names = vllm_names(command.argv);
+  if (runs_vllm(command.argv)) command.served_names = served_names(command.argv);
   command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
   if (!command.canary) command.canary = canary_for(command, "", "VLLM_API_KEY");
   if (!given.slabs) command.slabs = command.devices.size() <= 1 && !rules_out_slabs(command.argv);
   if (given.preset && !command.slabs) sleep_through_checkpoints(command, given);
   command.holds_only_cache = !keeps_what_clients_give(command);
+}
+
+void apply_sglang_preset(CommandConfig& command, const GivenKeys& given) {
+  if (runs_sglang(command.argv)) command.served_names = served_names(command.argv);
+  // Otherwise /health takes a second, a server whose scheduler has failed waits a minute for diagnostics before it
+  // exits, and two processes share GPU memory for images.
+  for (const char* name : {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "SGLANG_PYSPY_DUMP_BEFORE_CRASH",
+                           "SGLANG_CUDA_COREDUMP_BEFORE_CRASH", "SGLANG_USE_CUDA_IPC_TRANSPORT"}) {
+    if (std::getenv(name) == nullptr) command.env.try_emplace(name, "0");
+  }
+  if (!command.canary) command.canary = canary_for(command, "", /*key_variable=*/"");
+  if (!given.slabs) command.slabs = command.devices.size() <= 1 && !rules_out_slabs(command.argv);
+  command.holds_only_cache = true;
 }
 
 // Another program may well have the server's path among its arguments, so only these may come before it.
@@ -135,11 +154,13 @@ Argv llama_names(const CommandConfig& command) {
 
 KnownEngine engine_of(const Argv& argv) {
   if (runs_vllm(argv)) return KnownEngine::kVllm;
+  if (runs_sglang(argv)) return KnownEngine::kSglang;
   return runs_llama_server(argv) ? KnownEngine::kLlamaServer : KnownEngine::kNone;
 }
 
 KnownEngine parse_preset(std::string_view name) {
-  return choose(name, {"vllm", "llama-server"}) == 0 ? KnownEngine::kVllm : KnownEngine::kLlamaServer;
+  constexpr std::array kEngines{KnownEngine::kVllm, KnownEngine::kSglang, KnownEngine::kLlamaServer};
+  return kEngines.at(choose(name, {"vllm", "sglang", "llama-server"}));
 }
 
 void apply_preset(KnownEngine engine, WorkerConfig& worker, const GivenKeys& given) {
@@ -155,6 +176,8 @@ void apply_preset(KnownEngine engine, WorkerConfig& worker, const GivenKeys& giv
   std::string root;
   if (engine == KnownEngine::kVllm) {
     apply_vllm_preset(worker, given);
+  } else if (engine == KnownEngine::kSglang) {
+    apply_sglang_preset(command, given);
   } else {
     root = llama_option(command, {"--api-prefix"}, "LLAMA_ARG_API_PREFIX");
     command.served_names = llama_names(command);
@@ -171,6 +194,12 @@ bool is_inference(std::string_view method, std::string_view path) {
                                 "/detokenize",  "/transcriptions", "/translations", "/generate", "/invocations"};
   const auto ends_path = [path](std::string_view ending) { return path.ends_with(ending); };
   return method == "GET" || (method == "POST" && std::ranges::any_of(kEndings, ends_path));
+}
+
+bool leaves_state(KnownEngine engine, std::string_view path) {
+  constexpr std::array kWords{"weight", "lora", "session", "responses"};
+  const auto is_in_path = [path](std::string_view word) { return path.find(word) != std::string_view::npos; };
+  return engine == KnownEngine::kSglang && std::ranges::any_of(kWords, is_in_path);
 }
 
 }  // namespace stoker

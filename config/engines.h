@@ -24,5 +24,7 @@ void apply_preset(KnownEngine engine, WorkerConfig& worker, const GivenKeys& giv
 
 // Whether a request to a recognised engine only asks for something to be computed, so that repeating it does no harm.
 bool is_inference(std::string_view method, std::string_view path);
+// Whether an engine that `holds_only_cache` has more than that after this request, such as other weights.
+bool leaves_state(KnownEngine engine, std::string_view path);
 
 }  // namespace stoker

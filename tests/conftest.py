@@ -4,6 +4,8 @@ import pytest
 from support.paths import HAS_GPU, SMOLLM
 from support.server import Server
 
+pytest.register_assert_rewrite("support.answers", "support.stream_cases")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:

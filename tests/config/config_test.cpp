@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/engines.h"
 #include "config/env_file.h"
 
 namespace stoker {
@@ -179,7 +180,7 @@ TEST(Config, AnErrorNamesFileLineAndKey) {
       {kCommand, "after_restore = [{command = [\"p\"], path = \"/\"}]",
        "s.toml:3: workers.a.after_restore[0].path: a hook is a command or a request"},
       {kCommand, "preset = \"vlm\"",
-       R"(s.toml:3: workers.a.preset: "vlm" is not one of vllm, llama-server; did you mean "vllm"?)"},
+       R"(s.toml:3: workers.a.preset: "vlm" is not one of vllm, sglang, llama-server; did you mean "vllm"?)"},
       {kCommand, "models = [\"b\"]\n[workers.b]\nmodel = \"m\"",
        "s.toml:3: workers.a.models: \"b\" already selects the worker b"},
       {"[workers.a]\n", "command = \"p --flag\"", "s.toml:2: workers.a.command: must be a list"},
@@ -262,6 +263,27 @@ TEST(Config, VllmGetsNoSlabsWhereItMayShareGpuMemory) {
   for (const std::string flag : {"-tp=2", "--tensor_parallel_size=4", "--config=f.yaml", "--kv-transfer-config={}"})
     EXPECT_FALSE(command_of(R"(command = ["vllm", "serve", "m", ")" + flag + "\"]").slabs) << flag;
   EXPECT_TRUE(command_of(R"(command = ["vllm", "serve", "m", "-tp", "1"])").slabs);
+}
+
+TEST(Config, SglangIsRecognisedAndGivenWhatItLacks) {
+  const CommandConfig sglang = command_of(R"(command = ["bin/sglang", "serve", "org/m", "--api-key", "k"])");
+  EXPECT_EQ(join(sglang.argv, " "), "bin/sglang serve org/m --api-key k --host 127.0.0.1 --port ${PORT}");
+  EXPECT_EQ(sglang.served_names, Argv{"org/m"});
+  EXPECT_EQ(sglang.canary->request.headers.front().second, "Bearer k");
+  EXPECT_TRUE(sglang.slabs && sglang.repeats_inference && sglang.ready.text == "/health");
+
+  const CommandConfig own =
+      command_of(R"(command = ["python", "-m", "sglang.launch_server", "--model-path", "m", "--tp", "2"]
+env = {SGLANG_PYSPY_DUMP_BEFORE_CRASH = "1"})");
+  EXPECT_TRUE(own.served_names == Argv{"m"} && !own.slabs);
+  EXPECT_EQ(own.env.at("SGLANG_PYSPY_DUMP_BEFORE_CRASH"), "1");
+  EXPECT_EQ(command_of("command = [\"start.sh\"]\npreset = \"sglang\"").engine, KnownEngine::kSglang);
+}
+
+TEST(Config, SglangHoldsMoreThanCacheOnceAClientHasChangedIt) {
+  for (const char* path : {"/update_weights_from_disk", "/load_lora_adapter", "/open_session", "/v1/responses"})
+    EXPECT_TRUE(leaves_state(KnownEngine::kSglang, path)) << path;
+  EXPECT_FALSE(leaves_state(KnownEngine::kSglang, "/v1/chat/completions"));
 }
 
 TEST(Config, LlamaServerIsRecognisedAndGivenWhatItLacks) {

@@ -164,5 +164,5 @@ def test_vllm_finds_its_plug_in(prefix, serve):
     """The stand-in for vLLM is started by a program that loads plug-ins as vLLM does."""
     command = [sys.executable, "-c", LOAD_PLUG_INS, *STAND_IN]
     server = serve(command=command, preset="vllm", device="cpu", recovery=["cold"])
-    logged = f"loaded {prefix}/libexec/stoker/vllm-plugin/stoker_vllm/__init__.py"
+    logged = f"loaded {prefix}/libexec/stoker/python-plugin/stoker_plugin/vllm/__init__.py"
     wait_for(lambda: logged in server.cli("logs", "app").stdout, "the plug-in")

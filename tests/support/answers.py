@@ -59,7 +59,7 @@ class Answer:
         self.ids.add(event["id"])
         self.members |= event.keys()
         if usage := event.get("usage"):
-            self.usages.append((usage["prompt_tokens"], usage["completion_tokens"]))
+            self.usages.append((usage["prompt_tokens"], usage["completion_tokens"], usage.get("reasoning_tokens")))
         for part in event["choices"]:
             self.members |= part.keys()
             self.choices[part["index"]].take(part)
@@ -70,7 +70,7 @@ class Answer:
 
     def assert_same(self, undisturbed):
         assert self == undisturbed
-        assert len(self.ids) == 1
+        assert len(self.ids) == len(undisturbed.ids)  # SGLang gives each choice its own
         for index, choice in self.choices.items():
             assert choice.logprobs == pytest.approx(undisturbed.choices[index].logprobs, abs=0.05)
 

@@ -7,9 +7,10 @@ target_link_options(stoker-llama PRIVATE -fno-sanitize=all)
 set_target_properties(stoker-llama PROPERTIES PREFIX "")
 install(TARGETS stoker-llama LIBRARY DESTINATION ${STOKER_LIBEXEC})
 
-# A folder for PYTHONPATH, in which vLLM finds a package as pip would have left it.
-file(GLOB_RECURSE vllm_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/vllm CONFIGURE_DEPENDS vllm/*.py vllm/METADATA vllm/*.txt)
-foreach(file ${vllm_files})
-  configure_file(vllm/${file} ${PROJECT_BINARY_DIR}/${STOKER_LIBEXEC}/vllm-plugin/${file} COPYONLY)
+# A folder for PYTHONPATH, in which vLLM and SGLang find a package as pip would have left it.
+file(GLOB_RECURSE python_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/python CONFIGURE_DEPENDS
+     python/*.py python/METADATA python/*.txt)
+foreach(file ${python_files})
+  configure_file(python/${file} ${PROJECT_BINARY_DIR}/${STOKER_LIBEXEC}/python-plugin/${file} COPYONLY)
 endforeach()
-install(DIRECTORY vllm/ DESTINATION ${STOKER_LIBEXEC}/vllm-plugin PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY python/ DESTINATION ${STOKER_LIBEXEC}/python-plugin PATTERN __pycache__ EXCLUDE)

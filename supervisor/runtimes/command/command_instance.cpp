@@ -9,6 +9,7 @@
 #include "base/host_memory.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "config/engines.h"
 #include "supervisor/driver/hazards.h"
 #include "supervisor/http/socket.h"
 #include "supervisor/instance/process_state.h"
@@ -249,7 +250,8 @@ Task<> CommandInstance::before_resume() {
 
 // A used KV cache may be larger than the host's RAM.
 Task<> CommandInstance::rest() {
-  if (!command().holds_only_cache || !context().uses_slabs() || !restored_) co_return co_await ProcessInstance::rest();
+  const bool only_cache = command().holds_only_cache && !was_given_state_;
+  if (!only_cache || !context().uses_slabs() || !restored_) co_return co_await ProcessInstance::rest();
   kill();
   fail("all that it has written since its snapshot is cache");
 }
@@ -324,6 +326,7 @@ Task<Forwarded> CommandInstance::forward(Exchange& exchange, Forwarding forwardi
     co_return untouched;
   }
   ++deliveries_;
+  was_given_state_ = was_given_state_ || leaves_state(command().engine, exchange.path());
   const Presence counted(exchange.demand, [this](int step) {
     requests_ += step;
     if (requests_ == 0) changed_.notify_all();

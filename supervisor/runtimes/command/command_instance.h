@@ -71,6 +71,7 @@ class CommandInstance : public ProcessInstance {
   int64_t unclaimed_at_start_ = 0;
   std::optional<uint64_t> others_at_start_;
   bool restored_ = false;
+  bool was_given_state_ = false;
   size_t requests_ = 0;
   uint64_t deliveries_ = 0;
   Job liveness_;

@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "config/engines.h"
 #include "supervisor/runtimes/command/llama_journal.h"
-#include "supervisor/runtimes/command/vllm_journal.h"
+#include "supervisor/runtimes/command/plugin_journal.h"
 
 namespace stoker {
 namespace {
@@ -72,8 +72,8 @@ Task<> CommandRouter::begin_journal(Exchange& exchange) {
     if (error.status() != 413) throw;  // a larger body passes as it arrives
   }
   if (!body || !may_ask_for_stream(*body)) co_return;
-  if (command.engine == KnownEngine::kVllm) {
-    exchange.journal = std::make_shared<VllmJournal>();
+  if (command.engine != KnownEngine::kLlamaServer) {
+    exchange.journal = std::make_shared<PluginJournal>();
   } else if (LlamaJournal::suits(*body)) {
     if (!draw_socket_) draw_socket_ = std::make_shared<DrawSocket>();
     exchange.journal = std::make_shared<LlamaJournal>(draw_socket_);

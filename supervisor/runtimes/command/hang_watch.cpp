@@ -48,6 +48,24 @@ Task<std::string> until_vllm_hangs(const WatchedEngine& engine) {
   }
 }
 
+// SGLang's /health_generate succeeds as soon as its scheduler has any output, be it for the probe or for a client.
+Task<std::string> until_sglang_hangs(const WatchedEngine& engine) {
+  constexpr auto kItsPollInterval = std::chrono::seconds(1);
+  const Duration patience = engine.config.stall_timeout;
+  const HttpRequest probe{.path = "/health_generate"};
+  while (true) {
+    co_await sleep_for(patience);
+    // SGLang gives up after 20 s, with a 503.
+    for (const Instant deadline = after(patience + 2 * kItsPollInterval); engine.has_work();) {
+      if (Clock::now() >= deadline) co_return "its scheduler gave no output in " + format_duration(patience);
+      const std::optional<HttpResponse> answer =
+          co_await try_request(engine.port.number(), probe, deadline - Clock::now());
+      if (answer && answer->status != 503) break;
+      co_await sleep_for(std::chrono::milliseconds(100));
+    }
+  }
+}
+
 Duration cpu_time(const std::vector<pid_t>& pids) {
   Duration sum{};
   for (const pid_t pid : pids) {
@@ -84,8 +102,9 @@ Task<std::string> until_llama_server_hangs(const WatchedEngine& engine) {
 }  // namespace
 
 Task<std::string> until_hung(const WatchedEngine& engine) {
-  return engine.config.command->engine == KnownEngine::kVllm ? until_vllm_hangs(engine)
-                                                             : until_llama_server_hangs(engine);
+  const KnownEngine kind = engine.config.command.value().engine;
+  if (kind == KnownEngine::kLlamaServer) return until_llama_server_hangs(engine);
+  return kind == KnownEngine::kVllm ? until_vllm_hangs(engine) : until_sglang_hangs(engine);
 }
 
 }  // namespace stoker

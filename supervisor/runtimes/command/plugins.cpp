@@ -28,10 +28,10 @@ void preload(const fs::path& library, std::map<std::string, std::string>& env) {
 void add_plugin(const CommandConfig& command, std::map<std::string, std::string>& env) {
   if (!command.repeats_inference) return;
   if (command.engine == KnownEngine::kLlamaServer) return preload(own_program("stoker-llama.so"), env);
-  append_to_list(env, "PYTHONPATH", ':', own_program("vllm-plugin"));
-  // vLLM loads every plug-in, unless this variable names some.
-  if (env.contains("VLLM_PLUGINS") || std::getenv("VLLM_PLUGINS") != nullptr)
-    append_to_list(env, "VLLM_PLUGINS", ',', "stoker");
+  append_to_list(env, "PYTHONPATH", ':', own_program("python-plugin"));
+  // An engine loads every plug-in, unless this variable names some.
+  const char* chosen = command.engine == KnownEngine::kVllm ? "VLLM_PLUGINS" : "SGLANG_PLUGINS";
+  if (env.contains(chosen) || std::getenv(chosen) != nullptr) append_to_list(env, chosen, ',', "stoker");
 }
 
 }  // namespace stoker

@@ -76,7 +76,8 @@ std::string_view unmet(Needs needs, const Subject& subject, const Subject& plain
     case Needs::kBuiltIn:
       return subject.model ? "" : "the built-in engine";
     case Needs::kTokenIds:
-      return subject.model || vllm ? "" : "the built-in engine and vLLM";
+      return subject.model || vllm || subject.engine() == KnownEngine::kSglang ? ""
+                                                                               : "the built-in engine, vLLM and SGLang";
     case Needs::kStreams:
       return subject.streams() ? "" : "the built-in engine and the recognised engines";
     case Needs::kVllm:

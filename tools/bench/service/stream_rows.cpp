@@ -48,26 +48,48 @@ void add_gaps(Row& row, const std::string& label, const std::vector<double>& gap
   row.add("longest gap" + label, kMilliseconds, largest(gaps_ms));
 }
 
-// vLLM computes the KV cache of a continued stream by one prefill, which rounds otherwise than the steps did. So it may
-// choose another token where two are all but equally likely.
-Task<> require_near_tie(const Lab& lab, uint16_t port, std::vector<int32_t> prompt, std::array<int32_t, 2> tokens,
-                        Row& row) {
-  constexpr double kRounding = 0.25;  // two steps of a bf16 logit between 16 and 32
+Task<Json> post_json(const Lab& lab, uint16_t port, std::string path, Json body) {
+  const HttpRequest request{.method = "POST", .path = std::move(path), .body = to_text(body)};
+  const HttpResponse response = co_await send_request(port, request, lab.long_deadline());
+  if (response.status != 200) fail("{} got the status {}: {:.300}", request.path, response.status, response.body);
+  co_return parse_json(response.body, "a completion");
+}
+
+// By how much the first of two tokens is the more likely to follow a prompt.
+Task<double> lead_in_vllm(const Lab& lab, uint16_t port, std::vector<int32_t> prompt, std::array<int32_t, 2> tokens) {
   const Json body{{"prompt", prompt},
                   {"max_tokens", 1},
                   {"temperature", 0},
                   {"logprobs", 20},
                   {"return_tokens_as_token_ids", true}};
-  const HttpRequest request{.method = "POST", .path = kCompletionsPath, .body = to_text(body)};
-  const HttpResponse response = co_await send_request(port, request, lab.long_deadline());
-  const Json best =
-      parse_json(response.body, "a completion").at(Json::json_pointer("/choices/0/logprobs/top_logprobs/0"));
+  const Json answer = co_await post_json(lab, port, kCompletionsPath, body);
+  const Json& best = answer.at(Json::json_pointer("/choices/0/logprobs/top_logprobs/0"));
   const auto logprob = [&best](int32_t token) {
     const auto found = best.find(formatted("token_id:{}", token));
     if (found == best.end()) fail("a killed stream differs from the undisturbed one, and one has an unlikely token");
     return found->get<double>();
   };
-  const double apart = std::abs(logprob(tokens[0]) - logprob(tokens[1]));
+  co_return logprob(tokens[0]) - logprob(tokens[1]);
+}
+
+Task<double> lead_in_sglang(const Lab& lab, uint16_t port, std::vector<int32_t> prompt, std::array<int32_t, 2> tokens) {
+  const Json body{{"input_ids", prompt},
+                  {"sampling_params", {{"max_new_tokens", 1}, {"temperature", 0}}},
+                  {"return_logprob", true},
+                  {"token_ids_logprob", tokens}};
+  const Json answer = co_await post_json(lab, port, "/generate", body);
+  const Json& both = answer.at(Json::json_pointer("/meta_info/output_token_ids_logprobs/0"));
+  co_return both.at(0).at(0).get<double>() - both.at(1).at(0).get<double>();
+}
+
+// vLLM and SGLang compute the KV cache of a continued stream by one prefill, which rounds otherwise than the steps did.
+// So they may choose another token where two are all but equally likely.
+Task<> require_near_tie(const Lab& lab, uint16_t port, std::vector<int32_t> prompt, std::array<int32_t, 2> tokens,
+                        Row& row) {
+  constexpr double kRounding = 0.25;  // two steps of a bf16 logit between 16 and 32
+  const auto find_lead = lab.subject().engine() == KnownEngine::kVllm ? lead_in_vllm : lead_in_sglang;
+  const double lead = co_await find_lead(lab, port, prompt, tokens);
+  const double apart = std::abs(lead);
   row.add("two tokens apart, where a killed stream differs", {"logits"}, apart);
   if (apart > kRounding) row.mark_failed("a killed stream differs from the undisturbed one by more than rounding");
 }

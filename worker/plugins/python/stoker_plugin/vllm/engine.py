@@ -1,9 +1,10 @@
 """The part in vLLM's engine: a request may arrive with output, and is then treated like one that was preempted."""
 
 from array import array
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from stoker_plugin.patching import Patches
 
 OUTPUT = "stoker_output"
 
@@ -74,7 +75,7 @@ def patch_batch(module: ModuleType) -> None:
     module.InputBatch.add_request = add_request
 
 
-PATCHES: dict[str, Callable[[ModuleType], None]] = {
+PATCHES: Patches = {
     "vllm.v1.request": patch_request,
     "vllm.v1.structured_output": patch_grammars,
     "vllm.v1.worker.gpu_input_batch": patch_batch,

@@ -4,8 +4,9 @@
 
 namespace stoker {
 
-// Stoker's plug-in in vLLM does the work. It puts its records in a comment before each event, and needs them back.
-class VllmJournal : public StreamJournal {
+// Stoker's plug-in in vLLM or SGLang does the work; see its protocol.py. It puts its records in a comment before each
+// event, and needs them back.
+class PluginJournal : public StreamJournal {
  private:
   Additions additions(std::string_view /*body*/) override {
     if (!resumed()) return {.headers = {{std::string(kJournalHeader), "start"}}};

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from copy import copy
@@ -10,11 +10,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from stoker_vllm.engine import with_output
-from stoker_vllm.journal import Journal, Step
-
-HEADER = "stoker-journal"  # "start" or "resume"; the supervisor lets no client send it
-MEMBER = "stoker_journal"
+from stoker_plugin.patching import Patches
+from stoker_plugin.protocol import HEADER, MEMBER
+from stoker_plugin.vllm.engine import with_output
+from stoker_plugin.vllm.journal import Journal, Step
 
 current_journal: ContextVar[Journal | None] = ContextVar("current_journal", default=None)
 # While a prompt of a continued stream is added: its journal, its number, and a list for the results so far.
@@ -30,6 +29,7 @@ def can_be_continued(config: Any, request: Any) -> bool:
         and parallel.data_parallel_size_local == parallel.data_parallel_size
     )
     has_unknown_state = request.vllm_xargs or request.kv_transfer_params or config.model_config.is_diffusion
+    has_unknown_state = has_unknown_state or request.use_beam_search
     scores_prompt = request.echo and request.logprobs is not None and request.logprobs is not False
     return bool(request.stream and on_this_host and not has_unknown_state and not scores_prompt)
 
@@ -128,7 +128,7 @@ def patch_engine_client(module: ModuleType) -> None:
     module.OutputProcessor.propagate_error = lambda _self, _error: os._exit(1)
 
 
-PATCHES: dict[str, Callable[[ModuleType], None]] = {
+PATCHES: Patches = {
     "vllm.v1.engine.async_llm": patch_engine_client,
     "vllm.entrypoints.openai.chat_completion.serving": partial(
         patch_endpoint,

@@ -1,7 +1,4 @@
-"""Stoker's plug-in for vLLM, which lets a successor continue a stream. vLLM loads it in each of its processes.
-
-It changes parts of vLLM that are no public interface, so it acts only on the releases that it was tested with.
-"""
+"""Changes an engine's modules. These are no public interface, so only the releases that were tested are changed."""
 
 import importlib.abc
 import importlib.machinery
@@ -10,17 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from stoker_vllm import engine, server
-
-TESTED_RELEASES = ("0.26.",)
-
-Patch = Callable[[ModuleType], None]
+Patches = dict[str, Callable[[ModuleType], None]]
 
 
 class PatchOnImport(importlib.abc.MetaPathFinder):
-    """Patches a module once vLLM has imported it, so that no process loads the modules of another."""
+    """Patches a module once the engine has imported it, so that no process loads the modules of another."""
 
-    def __init__(self, patches: dict[str, Patch]) -> None:
+    def __init__(self, patches: Patches) -> None:
         self.patches = patches
 
     def find_spec(
@@ -39,12 +32,12 @@ class PatchOnImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def register() -> None:
-    version = sys.modules["vllm"].__version__
-    if not version.startswith(TESTED_RELEASES):
-        logging.getLogger("vllm.stoker").warning("Stoker cannot continue the streams of vLLM %s", version)
+def patch(engine: str, tested_release: str, patches: Patches) -> None:
+    """`engine` is the name of a package that has been imported."""
+    version = sys.modules[engine].__version__
+    if not f"{version}.".replace("+", ".").startswith(f"{tested_release}."):
+        logging.getLogger(f"{engine}.stoker").warning("Stoker cannot continue the streams of %s %s", engine, version)
         return
-    patches = engine.PATCHES | server.PATCHES
     sys.meta_path.insert(0, PatchOnImport(patches))
     for name in patches.keys() & sys.modules.keys():
         patches[name](sys.modules[name])

@@ -1,19 +1,9 @@
-"""Loaded into vLLM by its own flags, to stop streams at chosen places, and to make SmolLM2 a model that reasons."""
+"""Loaded into vLLM or SGLang, to stop streams at chosen places."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
-
-from vllm.reasoning import ReasoningParserManager
-from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParser
-
-
-@ReasoningParserManager.register_module("until-question")
-class UntilQuestion(DeepSeekR1ReasoningParser):
-    """All up to a question mark is reasoning, unless the prompt has one."""
-
-    start_token = "<reponame>"
-    end_token = "?"
 
 
 class Faults:
@@ -45,3 +35,16 @@ class Faults:
             await send(message)
 
         await self.app(scope, receive, send_some)
+
+
+def add_to_sglang():
+    if multiprocessing.parent_process() is None:
+        from sglang.srt.entrypoints.http_server import app
+
+        app.add_middleware(Faults)
+    elif not os.path.exists("/dev/nvidiactl"):  # SGLang applies a grammar's mask only on a GPU
+        from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar, XGrammarGrammarBackend
+        from xgrammar import apply_token_bitmask_inplace
+
+        apply = staticmethod(lambda logits, vocab_mask: apply_token_bitmask_inplace(logits, vocab_mask))
+        XGrammarGrammar.apply_vocab_mask = XGrammarGrammarBackend.apply_vocab_mask = apply

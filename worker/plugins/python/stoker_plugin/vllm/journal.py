@@ -1,7 +1,6 @@
-"""What a stream has delivered, and how that is left out when the stream is produced again.
+"""What a stream of vLLM has delivered, and how that is left out when the stream is produced again.
 
-Each event is preceded by the comment `: stoker RECORDS`. The supervisor takes the comments out, and gives a successor
-the records of all the events that it has delivered, as one JSON list. They are:
+The records are:
 
     {"opening": ..., "cached": ...}                   first: how each event begins, and the prefix cache's counts
     {"prompt": 0, "hash": ...}                        before a prompt's first tokens
@@ -15,7 +14,8 @@ from collections.abc import AsyncIterator
 from copy import copy
 from typing import Any, NamedTuple
 
-LONGEST_EVENT = 200_000  # in characters: the supervisor holds back up to 1 MiB
+from stoker_plugin.protocol import Recorder, changed, is_part_of_answer
+
 END_OF_OPENING = ',"model":'
 
 
@@ -32,7 +32,7 @@ class Journal:
         self.steps: defaultdict[tuple[int, int], list[Step]] = defaultdict(list)
         self.prompts_begun = 0
         self._bare_events = records.count(None)
-        self._pending: list[str] = []
+        self._recorder = Recorder()
         self._replaying = False
         self._counts = (None, None)
         for record in records[1:]:
@@ -48,7 +48,7 @@ class Journal:
 
     async def note_results(self, results: AsyncIterator[Any], numbered: bool) -> AsyncIterator[Any]:
         """Gives the engine's results one choice at a time, so that none of them makes more than one event."""
-        begun = set()
+        begun: set[int] = set()
         async for item in results:
             prompt, result = item if numbered else (0, item)
             parts = [result] if len(result.outputs) == 1 else [with_outputs(result, each) for each in result.outputs]
@@ -63,7 +63,7 @@ class Journal:
                 self._replaying = hasattr(part, "replayed")
                 if not self._replaying:
                     finish = f',"{output.finish_reason}"' if output.finish_reason else ""
-                    self._pending.append(f"[{prompt},{output.index},{list(output.token_ids)}{finish}]")
+                    self._recorder.pending.append(f"[{prompt},{output.index},{list(output.token_ids)}{finish}]")
                 yield (prompt, part) if numbered else part
         self._replaying = False
 
@@ -79,31 +79,29 @@ class Journal:
         """A chat template may put the date in a prompt, and then the answer so far belongs to another."""
         digest = hash(tuple(result.prompt_token_ids))
         if prompt not in self.prompt_hashes:
-            self._pending.append(json.dumps({"prompt": prompt, "hash": digest}))
+            self._recorder.pending.append(json.dumps({"prompt": prompt, "hash": digest}))
         elif self.prompt_hashes[prompt] != digest:
-            raise ValueError("the stream cannot be continued, because its prompt has changed")
+            raise changed("prompt")
 
     async def note_events(self, events: AsyncIterator[str]) -> AsyncIterator[str]:
         opening = self.head.get("opening")
-        resumed, recording = opening is not None, True
+        resumed = opening is not None
         async for event in events:
-            if not event.startswith('data: {"id":'):  # an error, or the end
+            if not is_part_of_answer(event):
                 yield event
                 continue
             if self._replaying:
                 continue
-            if self._bare_events and not self._pending:
+            if self._bare_events and not self._recorder.pending:
                 self._bare_events -= 1
                 continue
-            if resumed:
-                event = opening + event[event.index(END_OF_OPENING) :]
-            records = ",".join(self._pending) or "null"
-            self._pending.clear()
             if opening is None:
                 opening = event[: event.index(END_OF_OPENING)]
-                records = json.dumps({"opening": opening, "cached": self._counts}) + "," + records
-            recording = recording and len(event) + len(records) <= LONGEST_EVENT
-            yield f": stoker {records}\n{event}" if recording else event
+                head = json.dumps({"opening": opening, "cached": self._counts})
+                self._recorder.pending = [head, *(self._recorder.pending or ["null"])]
+            elif resumed:
+                event = opening + event[event.index(END_OF_OPENING) :]
+            yield self._recorder.annotate(event)
 
 
 def with_outputs(result: Any, *outputs: Any) -> Any:

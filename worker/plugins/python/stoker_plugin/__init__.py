@@ -1,0 +1,1 @@
+"""Stoker's plug-in for vLLM and SGLang, which lets a successor continue a stream."""
