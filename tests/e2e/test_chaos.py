@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import threading
@@ -130,13 +131,17 @@ class Saboteur:
 
 
 def resources(server):
-    """Idle driver helpers come and go, so they and their sockets are left out."""
+    """Counted by kind. Idle driver helpers come and go, so they and their sockets are left out."""
     helpers = len(server.driver_helpers())
-    return {
-        "descriptors": server.descriptors() - helpers,
-        "processes": len(server.descendants()) - helpers,
-        "pages": server.worker()["kv"]["in_use"],
-    }
+    server.descriptors()  # which waits for the control connections to close
+    held = collections.Counter()
+    for link in Path(f"/proc/{server.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            held[re.sub(r"[0-9a-f]{16}|\d+", "N", str(link.readlink()))] += 1
+    held["socket:[N]"] -= helpers
+    held["processes"] = len(server.descendants()) - helpers
+    held["pages"] = server.worker()["kv"]["in_use"]
+    return held
 
 
 @pytest.mark.whole_gpu
@@ -196,9 +201,11 @@ def test_chaos(engine, device, capsys):
 
     server.http.close()
     server.wait(**CREW)
-    with contextlib.suppress(AssertionError):  # the comparison below says more
-        wait_for(lambda: resources(server) == at_start, "the dead to be reaped", patience=15)
-    assert resources(server) == at_start
+    # Any one count, the first too, may include a descriptor that a thread is about to close.
+    try:
+        wait_for(lambda: not resources(server) - at_start, "the dead to be reaped", patience=15)
+    except AssertionError:
+        pytest.fail(f"the supervisor has more than at the start: {resources(server) - at_start}")
     if device != "cpu":
         print(f"GPU memory: {gpu_mib_at_start} MiB before, {used_gpu_mib()} MiB after")
         assert used_gpu_mib() == pytest.approx(gpu_mib_at_start, abs=128)  # less than any one instance holds

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import time
 from contextlib import ExitStack
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.driver import DriverError, DriverShell, fake_cuda_environment
+from support.driver import DriverError, DriverShell, FakeHost, fake_cuda_environment
 from support.paths import HAS_GPU
 from support.puppet import Puppet
 
@@ -242,3 +243,13 @@ def test_helpers_die_with_a_killed_supervisor_even_inside_a_call(host):
     helpers = driver.helpers()
     driver.process.kill()
     wait_until(lambda: all(map(has_ended, helpers)))
+
+
+def test_the_fake_counts_memory_while_another_process_is_in_cuinit(tmp_path):
+    host = FakeHost(tmp_path / "faults")
+    with DriverShell(host.env) as driver:
+        free = driver.call("free", host.uuid(0))
+        links = [str(link.readlink()) for link in Path(f"/proc/{driver.helpers()[0].pid}/fd").iterdir()]
+        name = next(link for link in links if "fake-cuda-process" in link).split()[0].removeprefix("/memfd:")
+        with open(os.memfd_create(name)):
+            assert driver.call("free", host.uuid(0)) == free
