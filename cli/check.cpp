@@ -104,16 +104,12 @@ class Checker {
     plan["kv_cache_bytes"] = worker.engine.kv_cache_bytes == 0 ? Json() : Json(worker.engine.kv_cache_bytes);
   }
 
-  std::optional<Gpu> gpu_of(const WorkerConfig& worker) {
+  Devices devices_of(const WorkerConfig& worker) {
     const bool prefer_gpu = worker.command || fs::exists(own_program("stoker-cuda.so"));
-    if (!worker.command || worker.command->devices.empty())
-      return loop_.run(choose_place(driver_, config_, worker.name, worker.device, prefer_gpu)).gpu;
-    std::optional<Gpu> first;
-    for (const int index : worker.command->devices) {
-      const std::optional<Gpu> gpu = loop_.run(find_place(driver_, config_, formatted("cuda:{}", index))).gpu;
-      if (!first) first = gpu;
-    }
-    return first;
+    const auto claims_on = [this](const Place& place) { return claimed_.count(place.key()); };
+    const Devices devices = loop_.run(choose_devices(driver_, config_, worker, prefer_gpu, claims_on));
+    for (const Place& place : devices) claimed_.insert(place.key());
+    return devices;
   }
 
   const Snapshot* latest_snapshot(const WorkerConfig& worker, bool on_gpu) const {
@@ -131,6 +127,7 @@ class Checker {
       uint64_t bytes = latest->manifest.info.gpu_bytes * (worker.replicas + 1);
       for (const RegionSize& region : worker.command ? latest->manifest.info.regions : std::vector<RegionSize>())
         bytes += region.bytes;
+      bytes /= std::max<size_t>(latest->manifest.info.gpus.size(), 1);
       if (bytes > gpu->total_bytes) {
         return formatted("with the replicas it needs {}, and the GPU has {}", format_bytes(bytes),
                          format_bytes(gpu->total_bytes));
@@ -139,7 +136,7 @@ class Checker {
     if (route == Route::kSnapshot && !why_no_snapshots_.empty()) return why_no_snapshots_;
     if ((route == Route::kSnapshot || route == Route::kParked) && on_gpu) {
       if (!driver_.why_no_checkpoint().empty()) return driver_.why_no_checkpoint();
-      if (worker.command && worker.command->devices.size() > 1) return "it uses several GPUs";
+      if (std::string why = worker.command ? why_no_checkpoint_of_ranks(*worker.command) : ""; !why.empty()) return why;
     }
     const bool unwanted =
         (route == Route::kStandby && worker.standby == 0) || (route == Route::kParked && worker.parked == 0);
@@ -147,8 +144,9 @@ class Checker {
   }
 
   void add_routes(Json& plan, const WorkerConfig& worker) {
-    const std::optional<Gpu> gpu = gpu_of(worker);
-    if (gpu || worker.device == "auto") plan["device"] = gpu ? formatted("cuda:{}", gpu->index) : "cpu";
+    const Devices devices = devices_of(worker);
+    const std::optional<Gpu>& gpu = devices.front().gpu;
+    if (gpu || worker.device == "auto") plan["device"] = names_of(devices);
     const Snapshot* latest = latest_snapshot(worker, gpu.has_value());
     plan["costs_from"] = latest != nullptr ? Json(latest->id) : Json();
     for (const Route route : order_routes(worker.recovery, {})) {
@@ -163,6 +161,7 @@ class Checker {
   const Config& config_;
   EventLoop loop_;
   Driver driver_;
+  std::multiset<std::string> claimed_;  // the devices of the workers so far
   std::string why_no_snapshots_;
   std::vector<Snapshot> snapshots_;  // newest first
 };

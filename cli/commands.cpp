@@ -213,12 +213,19 @@ Identity host_identity(const SnapshotInfo& info) {
   }();
   const std::vector<Gpu>& gpus = host.gpus;
   if (gpus.empty()) return {{"GPU", "absent"}};
-  const auto same_type = std::ranges::find(gpus, info.identity.at("GPU"), &Gpu::name);
-  const Place place{same_type != gpus.end() ? *same_type : gpus.front()};
+  // Its own GPUs if they are here, or else others, if possible of their type.
+  const std::vector<std::string> own = view_of(info).own;
+  if (gpus.size() < own.size()) return {{"GPU", formatted("only {} of them", gpus.size())}};
+  Devices devices;
+  for (const Gpu& gpu : gpus) devices.push_back({gpu});
+  std::ranges::stable_sort(devices, {}, [&](const Place& place) {
+    return std::pair(std::ranges::find(own, place.gpu->uuid), place.gpu->name != info.identity.at("GPU"));
+  });
+  devices.resize(own.size());
   try {
-    return identity_for(info, place, host);
+    return identity_for(info, devices, host);
   } catch (const Error& error) {
-    return {{"GPU", formatted("{}, but {}", place.gpu->name, error.what())}};
+    return {{"GPU", formatted("{}, but {}", devices.front().gpu->name, error.what())}};
   }
 }
 

@@ -155,7 +155,7 @@ class CommandLine {
     operation("wake", "Bring back a parked worker");
     CLI::App* migrate = with_worker(add(app_, "migrate", "Move a worker to another device without dropping a request",
                                         [this] { cli::migrate(target(), name_, device_, force_); }));
-    migrate->add_option("--to", device_, "A GPU's index or UUID, cpu or cpu:N")->required();
+    migrate->add_option("--to", device_, "A GPU's index or UUID, cpu or cpu:N; several as 2,3")->required();
     migrate->add_flag("--force", force_, "Copy it into new regions even if it is there already");
     add(app_, "drain", "Move every worker off a device", [this] { cli::drain(target(), device_); })
         ->add_option("GPU", device_, "A GPU's index or UUID, or cpu:N")

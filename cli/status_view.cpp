@@ -220,6 +220,8 @@ std::string render_worker(const Json& worker, Detail detail) {
   if (const Json changed = worker.value("changed", Json()); !changed.is_null()) {
     text += field("changed", text_of(changed) + "; `restart` or `reload` rolls that out");
   }
+  if (worker.contains("switched_off"))
+    text += field("switched off", join(worker["switched_off"], ", ") + ", so that it can be checkpointed");
   for (const Json& instance : worker["instances"]) text += instance_field(instance);
   text += field("requests", formatted("{} running, {} waiting", text_of(worker["requests"]["running"]),
                                       text_of(worker["requests"]["waiting"])));

@@ -1,6 +1,7 @@
 #include "config/command.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "config/engines.h"
@@ -68,6 +69,7 @@ constexpr Key<CommandConfig> kCommandKeys[] = {
     {"ignore_env",
      [](auto& value, auto& to) { to.ignore_env = value.each([](const Setting& name) { return name.text(); }); }},
     {"devices", read_devices},
+    {"gpus", [](auto& value, auto& to) { to.gpus = value.integer({1, 256}); }},
     {"slabs", [](auto& value, auto& to) { to.slabs = value.flag(); }},
 };
 
@@ -83,6 +85,8 @@ void read_command(const Setting& table, WorkerConfig& worker) {
   CommandConfig& command = worker.command.emplace();
   read_keys<CommandConfig>(table, kCommandKeys, command);
   const auto has = [&table](std::string_view key) { return table.find(key) != nullptr; };
+  if (has("gpus") && !command.devices.empty() && std::cmp_not_equal(command.gpus, command.devices.size()))
+    table.find("gpus")->refuse(formatted("must be {}, as `devices` lists that many", command.devices.size()));
   const KnownEngine engine = has("preset") ? table.find("preset")->parsed(parse_preset) : engine_of(command.argv);
   apply_preset(engine, worker, {has("ready"), has("slabs"), has("preset"), has("public_paths"), has("retry_safe")});
   if (const Setting* interval = table.find("liveness_interval"); interval != nullptr && command.liveness.empty()) {
@@ -92,6 +96,24 @@ void read_command(const Setting& table, WorkerConfig& worker) {
 
 bool may_be_snapshotted(const WorkerConfig& worker) {
   return worker.command && (worker.recovery.empty() || std::ranges::count(worker.recovery, Route::kSnapshot) > 0);
+}
+
+size_t gpu_count(const CommandConfig& command) {
+  return command.devices.empty() ? std::max(command.gpus, 1) : command.devices.size();
+}
+
+bool sees_only_own_gpus(const CommandConfig& command) { return !command.devices.empty() && command.gpus == 0; }
+
+bool has_ranks(const CommandConfig& command) {
+  return gpu_count(command) > 1 || command.env.contains("NCCL_MULTI_RANK_GPU_ENABLE");
+}
+
+std::string why_no_checkpoint_of_ranks(const CommandConfig& command) {
+  if (!has_ranks(command)) return "";
+  if (!command.slabs) return "it has several ranks, which can be checkpointed only with `slabs`";
+  if (command.env.contains("CUDA_VISIBLE_DEVICES"))
+    return "it has several ranks, and its `env` sets CUDA_VISIBLE_DEVICES; name its GPUs in `devices` instead";
+  return command.canary ? "" : "it has several ranks, and no `canary`; give it one that passes through every rank";
 }
 
 bool is_public(const CommandConfig& command, std::string_view path) {

@@ -92,6 +92,7 @@ struct CommandConfig {
   std::vector<fs::path> ignore_files;      // absolute, perhaps with wildcards
   std::vector<std::string> ignore_env;     // names, perhaps with wildcards
   std::vector<int> devices;                // GPU indexes; if there are any, WorkerConfig::device is "auto"
+  int gpus = 0;                            // it uses so many of the first GPUs that it sees; 0 if that is not known
   bool slabs = true;                       // its large GPU allocations outlive its processes
 
   // Only a preset sets these.
@@ -106,6 +107,14 @@ struct CommandConfig {
 // Whether clients may reach a path of the program: any, unless `public_paths` lists those that they may reach, each
 // with what lies below it. The path is the one that the program would see, without its query.
 bool is_public(const CommandConfig& command, std::string_view path);
+
+size_t gpu_count(const CommandConfig& command);
+// Whether it may use every GPU that it sees, and so is shown only its own.
+bool sees_only_own_gpus(const CommandConfig& command);
+// Whether it has several GPUs, or tells NCCL to put several ranks on one.
+bool has_ranks(const CommandConfig& command);
+// Empty unless it has ranks, and its keys rule out checkpointing them.
+std::string why_no_checkpoint_of_ranks(const CommandConfig& command);
 
 struct WorkerConfig {
   std::string name;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdlib>
 
 #include "base/text.h"
@@ -35,16 +36,39 @@ bool runs_server(const Argv& argv, std::string_view program, const char* module)
 bool runs_vllm(const Argv& argv) { return runs_server(argv, "vllm", "vllm.entrypoints.openai.api_server"); }
 bool runs_sglang(const Argv& argv) { return runs_server(argv, "sglang", "sglang.launch_server"); }
 
-// Several workers hand each other GPU memory, which a slab does not allow. vLLM's sleep mode and SGLang's memory saver
-// have allocators of their own, and a file of options may ask for anything.
-bool rules_out_slabs(const Argv& argv) {
-  for (const char* flag : {"--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size",
-                           "-dp", "--tp-size", "--tp", "--pp-size", "--pp", "--dp-size", "--dp"}) {
-    if (values_of(argv, flag).value_or(Argv{"1"}) != Argv{"1"}) return true;
+// 0 if a file of options may ask for anything, or if it has several and they are not Stoker's to choose.
+int vllm_gpus(const CommandConfig& command) {
+  constexpr int kMostGpus = 256;
+  const Argv& argv = command.argv;
+  int gpus = values_of(argv, "--config") ? 0 : 1;
+  for (const auto& [flag, brief] : {std::pair{"--tensor-parallel-size", "-tp"},
+                                    {"--pipeline-parallel-size", "-pp"},
+                                    {"--data-parallel-size", "-dp"},
+                                    {"--prefill-context-parallel-size", "-pcp"}}) {
+    const std::string text = join(values_of(argv, flag).value_or(values_of(argv, brief).value_or(Argv{"1"})), " ");
+    int size = 0;
+    std::from_chars(text.data(), text.data() + text.size(), size);
+    gpus = size > 0 && size <= kMostGpus && gpus * size <= kMostGpus ? gpus * size : 0;
   }
-  return values_of(argv, "--config") || values_of(argv, "--enable-sleep-mode") ||
-         values_of(argv, "--enable-memory-saver") || values_of(argv, "--disaggregation-mode") ||
-         std::ranges::any_of(argv, [](const std::string& word) {
+  constexpr std::array kFlagsForOtherHosts{"--nnodes",
+                                           "-n",
+                                           "--data-parallel-size-local",
+                                           "-dpl",
+                                           "--data-parallel-rank",
+                                           "-dpn",
+                                           "--data-parallel-address",
+                                           "-dpa",
+                                           "--headless"};
+  const bool elsewhere =
+      std::ranges::any_of(kFlagsForOtherHosts,
+                          [&argv](const char* flag) { return values_of(argv, flag).has_value(); }) ||
+      std::ranges::any_of(argv, [](const std::string& word) { return word == "ray" || word.ends_with("=ray"); });
+  return gpus > 1 && (elsewhere || command.env.contains("CUDA_VISIBLE_DEVICES")) ? 0 : gpus;
+}
+
+// A transfer hands GPU memory to other programs, which a slab does not allow. Sleep mode has an allocator of its own.
+bool rules_out_slabs(const Argv& argv) {
+  return values_of(argv, "--enable-sleep-mode") || std::ranges::any_of(argv, [](const std::string& word) {
            return word.find("transfer") != std::string::npos && word.starts_with("--");
          });
 }
@@ -102,7 +126,10 @@ void apply_vllm_preset(WorkerConfig& worker, const GivenKeys& given) {
   if (runs_vllm(command.argv)) command.served_names = served_names(command.argv);
   command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
   if (!command.canary) command.canary = canary_for(command, "", "VLLM_API_KEY");
-  if (!given.slabs) command.slabs = command.devices.size() <= 1 && !rules_out_slabs(command.argv);
+  const int gpus = vllm_gpus(command);
+  if (command.gpus == 0 && gpus > 1 && (command.devices.empty() || gpus == std::ssize(command.devices)))
+    command.gpus = gpus;
+  if (!given.slabs) command.slabs = gpus > 0 && !rules_out_slabs(command.argv);
   if (given.preset && !command.slabs) sleep_through_checkpoints(command, given);
   command.holds_only_cache = !keeps_what_clients_give(command);
 }

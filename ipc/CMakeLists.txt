@@ -1,5 +1,5 @@
 stoker_library(stoker_ipc
-  SOURCES channel.cpp cuda_driver.cpp lifeline.cpp region.cpp region_gpu.cpp region_host.cpp
+  SOURCES channel.cpp cuda_driver.cpp lifeline.cpp region.cpp region_gpu.cpp region_host.cpp slab_call.cpp
   PUBLIC stoker_base)
 
 # It is linked into the preloaded library too.

@@ -115,6 +115,7 @@ inline constexpr Call<Context*, Device> retain_primary_context{"cuDevicePrimaryC
 inline constexpr Call<Device> release_primary_context{"cuDevicePrimaryCtxRelease_v2"};
 inline constexpr Call<Device, unsigned*, int*> primary_context_state{"cuDevicePrimaryCtxGetState"};
 inline constexpr Call<Context*> current_context{"cuCtxGetCurrent"};
+inline constexpr Call<Device*> context_device{"cuCtxGetDevice"};
 inline constexpr Call<Context> push_context{"cuCtxPushCurrent_v2"};
 inline constexpr Call<Context*> pop_context{"cuCtxPopCurrent_v2"};
 inline constexpr Call<> synchronize{"cuCtxSynchronize"};

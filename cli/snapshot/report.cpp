@@ -63,7 +63,9 @@ std::vector<Row> facts(const Snapshot& snapshot) {
     }
   }
   if (variables > 0) rows.push_back({"inherited variables", std::to_string(variables)});
-  if (!info.gpu_uuid.empty()) rows.push_back({"GPU UUID", info.gpu_uuid});
+  if (!info.gpu_uuid.empty() && info.gpus.empty()) rows.push_back({"GPU UUID", info.gpu_uuid});
+  for (const GpuShare& gpu : info.gpus)
+    rows.push_back({"GPU UUID", formatted("{}, {}", gpu.uuid, format_bytes(gpu.bytes))});
   if (info.visible_gpus.size() > 1) rows.push_back({"visible GPUs", join(info.visible_gpus, ", ")});
   if (info.gpu_bytes != 0) rows.push_back({"GPU memory", format_bytes(info.gpu_bytes) + " beyond the regions"});
   rows.push_back({"kernel", formatted("{} on {}", manifest.host.kernel, manifest.host.machine)});

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/json.h"
+#include "base/text.h"
 #include "supervisor/records/control_socket.h"
 
 namespace stoker {
@@ -105,9 +106,11 @@ Task<Json> ControlServer::carry_out(const Json& request, int socket, std::vector
   } else if (command == "wake") {
     co_await worker->wake();
   } else if (command == "migrate") {
-    const std::string device = request.at("to");
-    const Place target = co_await supervisor_.place_named(device);
-    co_await worker->migrate(std::vector(1, target.name()), request.value("force", false));
+    const std::string names = request.at("to");
+    Devices targets;
+    for (const std::string_view name : split(names, ','))
+      targets.push_back(co_await supervisor_.place_named(std::string(trim(name))));
+    co_await worker->move_to(targets, request.value("force", false));
   } else if (command == "regions") {
     std::vector<RegionHandle> regions = co_await worker->copy_regions();
     Json list = Json::array();

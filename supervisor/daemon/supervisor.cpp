@@ -49,8 +49,8 @@ Task<Json> Supervisor::drain(Place place) {
   for (const std::shared_ptr<Worker>& worker : all) {
     if (!worker->uses(place)) continue;
     try {
-      co_await worker->leave_device();
-      report["moved"].push_back({{"worker", worker->config().name}, {"to", worker->placement().place().name()}});
+      co_await worker->leave_device(place);
+      report["moved"].push_back({{"worker", worker->config().name}, {"to", names_of(worker->placement().devices)}});
     } catch (const Error& error) {
       failures.emplace_back(error.what());
     }

@@ -50,8 +50,8 @@ class Driver {
   // Those of `pids` that have initialised CUDA, whether running or checkpointed. None on a host without GPUs.
   Task<std::vector<pid_t>> cuda_processes(std::vector<pid_t> pids, Duration timeout);
 
-  // Locks all, then moves the GPU state of each into its own RAM. If the driver refuses, that is undone; if
-  // the time runs out or the task is cancelled, their state is unknown. An empty list succeeds at once, on any host.
+  // Locks all, then moves the GPU state of each into its own RAM, all at once. If the driver refuses, that is undone;
+  // if the time runs out or the task is cancelled, their state is unknown. An empty list succeeds at once, on any host.
   Task<> checkpoint(std::vector<pid_t> pids, Duration timeout);
 
   // Restores all, then unlocks all. After a failure the processes are of no use. An empty list succeeds at once.

@@ -80,19 +80,30 @@ bool uses_mps(const Traces& process) {
   return std::ranges::any_of(named_sockets(::getpid()), [&](auto& socket) { return control == socket.second; });
 }
 
-std::string_view cause_within(const Traces& process) {
-  if (has_nccl_communicator(process)) return "has a live NCCL communicator, which hangs a checkpoint";
+// An adapter would go on reading and writing the memory that was registered with it.
+bool uses_infiniband(const Traces& process) {
+  return std::ranges::any_of(process.files,
+                             [](auto& file) { return file.find("/dev/infiniband/uverbs") != std::string::npos; });
+}
+
+std::string_view cause_within(const Traces& process, bool ranks) {
+  if (!ranks && has_nccl_communicator(process)) return "has a live NCCL communicator, which hangs a checkpoint";
+  // One rank's kernel waits for the other's, which never gets its turn. The driver ends both with Xid 109.
+  if (has_nccl_communicator(process) && variable(process, "NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0")
+    return "may share its GPU with another NCCL rank, and a restored process's kernels cannot be interrupted";
+  if (ranks && uses_infiniband(process))
+    return "has InfiniBand open; if all its ranks are on this host, set NCCL_IB_DISABLE=1";
   if (has_managed_memory(process)) return "has managed memory (cudaMallocManaged), which cannot be checkpointed";
   if (uses_mig(process)) return "runs on a MIG instance, where the driver cannot checkpoint";
   if (uses_mps(process)) return "runs under MPS, where the driver cannot checkpoint";
   return {};
 }
 
-std::string first_hazard(const std::vector<pid_t>& pids) {
+std::string first_hazard(const std::vector<pid_t>& pids, bool ranks) {
   for (const pid_t pid : pids) {
     const Traces process = read_traces(pid);
     if (process.label.empty()) continue;
-    if (const std::string_view cause = cause_within(process); !cause.empty()) {
+    if (const std::string_view cause = cause_within(process, ranks); !cause.empty()) {
       return formatted("{} {}", process.label, cause);
     }
   }
@@ -101,9 +112,9 @@ std::string first_hazard(const std::vector<pid_t>& pids) {
 
 }  // namespace
 
-Task<std::string> find_checkpoint_hazard(std::vector<pid_t> pids) {
+Task<std::string> find_checkpoint_hazard(std::vector<pid_t> pids, bool ranks) {
   // Reading a process's maps waits for its memory lock, which a driver call can hold.
-  return in_thread([pids = std::move(pids)] { return first_hazard(pids); });
+  return in_thread([pids = std::move(pids), ranks] { return first_hazard(pids, ranks); });
 }
 
 }  // namespace stoker

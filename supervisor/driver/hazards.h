@@ -14,6 +14,7 @@ namespace stoker {
 // An empty answer proves nothing, for imported IPC memory leaves no trace there: only a restore does.
 //
 // Pass the whole tree, and call it before Driver::cuda_processes(), which NCCL can hang.
-Task<std::string> find_checkpoint_hazard(std::vector<pid_t> pids);
+// With `ranks`, the preloaded library detaches what the processes share.
+Task<std::string> find_checkpoint_hazard(std::vector<pid_t> pids, bool ranks = false);
 
 }  // namespace stoker

@@ -125,13 +125,17 @@ Done answer(const Checkpoint& call) {
   require_checkpoints();
   const std::span pids(call.pids);
   size_t locked = 0;
-  size_t checkpointed = 0;
+  std::vector<int32_t> checkpointed(pids.size());
   try {
     for (; locked < pids.size(); ++locked) apply(cu::lock_process, "lock", pids[locked], {call.lock_timeout_ms});
-    for (; checkpointed < pids.size(); ++checkpointed) apply(cu::checkpoint_process, "checkpoint", pids[checkpointed]);
+    parallel_for(pids.size(), static_cast<int>(pids.size()), [&](size_t index, int /*thread*/) {
+      apply(cu::checkpoint_process, "checkpoint", pids[index]);
+      checkpointed[index] = pids[index];
+    });
   } catch (const Error& cause) {
     try {
-      resume(pids.first(checkpointed), pids.first(locked));
+      std::erase(checkpointed, 0);
+      resume(checkpointed, pids.first(locked));
     } catch (const Error& undoing) {
       throw NotUndone(formatted("{}; then {}", cause.what(), undoing.what()));
     }

@@ -43,14 +43,17 @@ struct Host {
 
 // What the parts of one version of a worker share. It outlives the version's instances.
 struct WorkerContext {
+  const Devices& devices() const { return placement->devices; }
   const Place& place() const { return placement->place(); }
   const std::optional<Gpu>& gpu() const { return place().gpu; }
-  std::string device() const { return place().name(); }
+  std::string device() const { return names_of(devices()); }
   // As the `device` key spells it.
   const std::string& wanted_device() const { return moved_to.empty() ? config.device : moved_to.front(); }
 
+  bool has_gpu_ranks() const { return config.command && gpu() && has_ranks(*config.command); }
   bool uses_slabs() const {
-    return config.command && config.command->slabs && !unfit_for_slabs && gpu() && placement->devices.size() == 1;
+    return config.command && config.command->slabs && !unfit_for_slabs && gpu() &&
+           why_no_checkpoint_of_ranks(*config.command).empty();
   }
 
   Host& host;
@@ -63,7 +66,7 @@ struct WorkerContext {
   std::shared_ptr<Placement> placement;  // on the CPU until a device has been chosen
   std::string files_digest;              // the same for two versions that read the same files
   Duration usual_readiness{};            // how long a restored copy takes to get ready; at first, a cold start's time
-  uint64_t slab_bytes = 0;               // of the GPU memory of an instance, once known
+  DeviceBytes slab_bytes;                // of the GPU memory of an instance, once known
   bool unfit_for_slabs = false;          // the program has made a call that they cannot serve
   std::map<int, std::weak_ptr<Baseline>> inherited_baselines;  // by descriptor
   Job reservation;  // held while a replica takes the memory that was made free for it

@@ -3,6 +3,7 @@
 #include "base/finally.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "supervisor/instance/devices.h"
 #include "supervisor/instance/process_state.h"
 #include "supervisor/process/procfs.h"
 #include "supervisor/snapshot/restore.h"
@@ -48,13 +49,14 @@ Task<> ProcessInstance::start(Phases& phases) {
 Task<> ProcessInstance::spawn_and_warm(Phases& phases) {
   co_await before_start();
   if (placement_->place().gpu)
-    gpus_ = view_on(context_.host.driver.inventory(), placement_->place().gpu_uuid(), visible_gpus());
+    gpus_ = view_on(context_.host.driver.inventory(), uuids_of(placement_->devices), visible_gpus());
   Launch launch = with_worker_channel(prepare_launch());
   launch.user = context_.config.user;
   Task<std::unique_ptr<Sandbox>> starting = Sandbox::start(std::move(launch));
   adopt(co_await starting, false);
   phases.end("launch");
   co_await until_warm();
+  if (context_.has_gpu_ranks()) watch_slab_holders();  // a spare too is of no use without one of them
   phases.end("warm_up");
 }
 
@@ -66,7 +68,7 @@ Task<> ProcessInstance::spawn_restored(const Snapshot& snapshot, Phases& phases)
   const bool is_spare = role != Role::kActive && role != Role::kResting;
   std::unique_ptr<Sandbox> sandbox =
       co_await restore_snapshot(context_.host.snapshots, snapshot, phases, port(), is_spare);
-  gpus_ = {snapshot.manifest.info.gpu_uuid, snapshot.manifest.info.visible_gpus, snapshot.manifest.info.hidden_gpus};
+  gpus_ = view_of(snapshot.manifest.info);
   for (const RegionSize& region : snapshot.manifest.info.regions) region_names_.insert(region.name);
   region_names_.erase(kBaselineRegion);
   if (snapshot.manifest.info.uses_library) library_ = Library::kDetached;
@@ -146,7 +148,7 @@ Task<> ProcessInstance::restore_context(Phases& phases) {
   placement_ = context_.placement;
   std::vector<GpuPair> remap;
   if (!gpu_pids_.empty() && !gpus_.seen.empty()) {
-    remap = plan_remap(gpus_, context_.host.driver.inventory(), placement_->place().gpu.value());
+    remap = remap_to(placement_->devices, gpus_, context_.host.driver.inventory());
   }
   co_await guard(before_resume(), limit, "find room");
   Job connecting = baseline ? Job(slabs_.connect(pids())) : Job();

@@ -82,13 +82,13 @@ class ProcessInstance : public Instance {
   const std::set<std::string>& region_names() const { return region_names_; }
   // The regions that it has filled itself, scratch ones too. Only the first call gives them.
   std::map<std::string, RegionHandle> take_own_regions();
-  uint64_t slab_bytes() const { return baseline ? baseline->slab_bytes() : total_bytes(slabs_.held()); }
+  DeviceBytes slab_bytes() const { return baseline ? baseline->slab_bytes() : bytes_of(slabs_.held()); }
 
   std::string expected_canary;
   std::shared_ptr<const std::vector<FileStamp>> inputs;  // those that the worker itself might change; null if unknown
   std::shared_ptr<Baseline> baseline;                    // while its slabs are detached
   std::optional<uint64_t> repaired_bytes;                // by the last repair, once that has ended well
-  uint64_t checkpoint_bytes = 0;                         // of GPU memory in its last checkpoint; 0 if unknown
+  DeviceBytes checkpoint_bytes;                          // of GPU memory in its last checkpoint; 0 if unknown
 
  protected:
   static Launch with_worker_channel(Launch launch);
@@ -124,6 +124,8 @@ class ProcessInstance : public Instance {
   void stop_watching() { sandbox_->stop_watching(); }
   // From now on the death of a process with slabs is noticed at once, and the slabs outlive it.
   void watch_slab_holders();
+  // Empty unless its processes share GPU memory in a way that a checkpoint could not bring back.
+  Task<std::string> why_slabs_cannot_detach();
   // What a step is waiting for, to be said if its time runs out.
   void set_holdup(std::string holdup) { holdup_ = std::move(holdup); }
   // Runs a step until it ends, the instance dies or the time is up. `what` follows "it did not".

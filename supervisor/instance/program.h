@@ -55,11 +55,15 @@ class Program {
     uint64_t instance = 0;  // beyond the regions
     uint64_t replicas = 0;  // all the instances that must fit
   };
-  virtual Footprint footprint(const Place& place) const = 0;
+  // `place` is, or would be, the worker's device of that index.
+  virtual Footprint footprint(const Place& place, size_t device) const = 0;
+  Footprint footprint_on(size_t device) const { return footprint(context_.devices().at(device), device); }
   // The parts of a region that hold something, while no request is running.
   virtual std::vector<Extent> used_parts(const RegionHandle& region) const { return {{0, region.bytes}}; }
   // Empty if it can move there.
-  virtual std::string why_no_move(const Place& target) const = 0;
+  virtual std::string why_no_move(const Devices& targets) const = 0;
+  // Whether its processes cannot be brought there, so that only a new version can serve from there.
+  virtual bool must_start_anew_on(const Devices& /*targets*/) const { return false; }
   // Null if it has to stand still while it moves.
   virtual std::unique_ptr<LiveMove> begin_live_move(const std::shared_ptr<Placement>& /*target*/) { return nullptr; }
   // Whether all that the region holds can be computed again. Then shrink_cache() keeps its most recently used bytes.
@@ -75,13 +79,13 @@ class Program {
   virtual Json serialize() const = 0;
   virtual void inherit(const Json& saved) = 0;
 
-  // Parks other workers on its device until that much is free, or no more can be had.
-  Task<Reservation> make_room(uint64_t bytes);
+  // Parks other workers on its devices until that much is free, or no more can be had.
+  Task<Reservation> make_room(DeviceBytes bytes);
   // Whether one more instance can run beside those that there are.
   Task<bool> has_room();
 
  protected:
-  // Sets the placement from the `device` key. Throws a bad-input Error if that names none of this host's.
+  // Sets the placement from the worker's keys. Throws a bad-input Error if this host lacks what they ask for.
   Task<> choose_device(bool prefer_gpu);
   // The part of an Identity that every kind of worker has.
   Identity common_identity() const;

@@ -74,11 +74,11 @@ bool ProcessInstance::can_be_serialized() const { return in_place() && link_->be
 Json ProcessInstance::serialize(const KeepFd& keep) const {
   Json saved{{"role", role},
              {"canary", expected_canary},
-             {"gpu", gpus_.own},
+             {"gpus", gpus_.own},
              {"gpus_seen", gpus_.seen},
              {"gpus_hidden", gpus_.hidden},
              {"gpu_pids", gpu_pids_},
-             {"checkpoint_bytes", checkpoint_bytes},
+             {"checkpoint_bytes", checkpoint_bytes.each},
              {"regions", region_names_},
              {"library", library_},
              {"state", state()},
@@ -87,15 +87,15 @@ Json ProcessInstance::serialize(const KeepFd& keep) const {
              {"output", keep(output_->fd())}};
   if (baseline) saved["baseline"] = {keep(baseline->store->fd()), baseline->store->on_disk()};
   for (const Slab& slab : slabs_.held())
-    saved["slabs"].push_back({slab.process, slab.address, slab.bytes, keep(slab.fd.get())});
+    saved["slabs"].push_back({slab.process, slab.address, slab.bytes, keep(slab.fd.get()), slab.device});
   if (lifeline_fd_) saved["lifeline"] = keep(lifeline_fd_.get());
   return saved;
 }
 
 void ProcessInstance::inherit(const Json& saved, const TakeFd& take) {
   expected_canary = saved.at("canary");
-  gpus_ = {saved.at("gpu"), saved.at("gpus_seen"), saved.value("gpus_hidden", std::vector<std::string>())};
-  checkpoint_bytes = saved.value("checkpoint_bytes", uint64_t{0});
+  gpus_ = {saved.at("gpus"), saved.at("gpus_seen"), saved.value("gpus_hidden", std::vector<std::string>())};
+  saved.at("checkpoint_bytes").get_to(checkpoint_bytes.each);
   saved.at("gpu_pids").get_to(gpu_pids_);
   saved.at("regions").get_to(region_names_);
   library_ = saved.at("library");
@@ -103,7 +103,7 @@ void ProcessInstance::inherit(const Json& saved, const TakeFd& take) {
   watch(Sandbox::inherit(saved.at("sandbox"), take), take(saved.at("link")), take(saved.at("output")));
   if (saved.contains("baseline")) inherit_baseline(saved["baseline"].at(0), saved["baseline"].at(1), take);
   for (const Json& slab : saved.value("slabs", Json::array()))
-    slabs_.hold({slab.at(0), slab.at(1), slab.at(2), take(slab.at(3))});
+    slabs_.hold({slab.at(0), slab.at(1), slab.at(2), take(slab.at(3)), slab.at(4)});
   if (!suspended()) watch_slab_holders();
   if (saved.contains("lifeline")) hold_lifeline(take(saved["lifeline"]));
 }

@@ -9,6 +9,7 @@
 #include "ipc/slab_protocol.h"
 #include "supervisor/async/job.h"
 #include "supervisor/async/link.h"
+#include "supervisor/memory/slabs.h"
 
 namespace stoker {
 
@@ -16,19 +17,24 @@ namespace stoker {
 // have attached, so that those outlive them. Its tasks have no deadlines, and throw an Error.
 class SlabLink {
  public:
-  // `on_death` is given a process that has died with its slabs attached.
+  // `on_death` is given a process that has died, and that the instance cannot do without.
   explicit SlabLink(std::function<void(pid_t)> on_death) : on_death_(std::move(on_death)) {}
   SlabLink(SlabLink&&) = delete;
 
   // Connects to those of the processes that have slabs, unless it has already. The others need this first.
   Task<> connect(std::vector<pid_t> pids);
-  // Takes the slabs out of the processes, which then hold nothing of this link.
+  // Takes the slabs out of the processes, which then hold nothing of this link. They come in the order of their
+  // devices.
   Task<std::vector<Slab>> detach();
   // Has the processes map those of the slabs that have descriptors, so that attach() has less to do.
-  void map(const std::vector<Slab>& slabs);
-  Task<> attach(std::vector<Slab> slabs);
+  void map(const std::vector<Slab>& slabs, const std::vector<Loan>& loans);
+  Task<> attach(std::vector<Slab> slabs, const std::vector<Loan>& loans);
   // Comes to hold the slabs that the processes have attached already.
   Task<> share();
+
+  // As detach() or share() last found them. After share(): empty if a checkpoint could follow detach().
+  const std::vector<Loan>& loans() const { return loans_; }
+  const std::string& obstacle() const { return obstacle_; }
 
   bool connected() const { return !peers_.empty(); }
 
@@ -45,6 +51,7 @@ class SlabLink {
 
     pid_t inner_pid = 0;
     State state = State::kIdle;
+    bool shares_memory = false;
     std::optional<Link> link;
     Job lifeline;
   };
@@ -53,12 +60,17 @@ class SlabLink {
   void on_hang_up(pid_t pid);
   Task<> ask_all(SlabMessage request, Peer::State awaited);
   Task<> collect(bool keep_mapped);
+  void find_owners();
+  void give(Slab slab);
   Task<> watch_lifeline(pid_t pid, UniqueFd lifeline);
 
   std::function<void(pid_t)> on_death_;
   std::vector<Slab> held_;
   std::vector<Slab> held_before_;                // while the processes say anew which they have
   std::set<std::pair<pid_t, uint64_t>> mapped_;  // the processes and addresses of what map() has sent
+  std::vector<Slab> borrowed_;                   // until their owners have been found
+  std::vector<Loan> loans_;
+  std::string obstacle_;
   std::string failure_;
   Condition changed_;
   std::map<pid_t, Peer> peers_;

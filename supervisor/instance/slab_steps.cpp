@@ -25,16 +25,17 @@ Task<> ProcessInstance::detach_slabs() {
   co_await slabs_.connect(pids());
   std::vector<Slab> slabs = co_await slabs_.detach();
   if (slabs.empty()) co_return;
+  const std::vector<Loan> loans = slabs_.loans();
   std::string refusal;
   try {
-    baseline =
-        co_await take_baseline(context_.host.parking, placement_->place(), slabs, context_.config.driver_timeout);
+    baseline = co_await take_baseline(context_.host.parking, placement_->devices, slabs, loans,
+                                      context_.config.driver_timeout);
   } catch (const Error& error) {
     refusal = error.what();
   }
   if (!baseline) {
     co_await slabs_.connect(pids());
-    co_await slabs_.attach(std::move(slabs));
+    co_await slabs_.attach(std::move(slabs), loans);
     throw Declined(formatted("cannot keep the baseline of its slabs: {}", refusal));
   }
   context_.slab_bytes = baseline->slab_bytes();
@@ -53,23 +54,25 @@ void ProcessInstance::begin_repair() {
 // `used` holds the predecessor's slabs that are of no use.
 Task<> ProcessInstance::repair(FreeSlabs::Set used) {
   const std::shared_ptr<Baseline> wanted = baseline;
-  const Place place = context_.place();
+  const Devices devices = context_.devices();
   std::vector<Slab> slabs;
-  uint64_t missing = 0;
+  DeviceBytes missing;
   for (const Slab& slab : repaired_) {
     slabs.push_back(duplicate(slab));
-    missing += slab.fd ? 0 : slab.bytes;
+    missing.add(slab.device, slab.fd ? 0 : slab.bytes);
   }
   co_await free_slabs(std::move(used.slabs));
-  if (missing > 0) {
+  for (size_t device = 0; device < devices.size(); ++device) {
+    if (missing[device] == 0) continue;
     co_await context_.instances.until_dead_are_gone();
-    const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes_soon(place, missing);
-    if (free.value_or(missing) < missing)
-      throw NoRoom(
-          formatted("its slabs need {}, and {} has {} free", format_bytes(missing), place.name(), format_bytes(*free)));
+    const std::optional<uint64_t> free =
+        co_await context_.host.budget.free_bytes_soon(devices[device], missing[device]);
+    if (free.value_or(missing[device]) < missing[device])
+      throw NoRoom(formatted("its slabs need {}, and {} has {} free", format_bytes(missing[device]),
+                             devices[device].name(), format_bytes(*free)));
   }
   Task<> unused = until_unused(context_.instances, used.user);
-  Repair done = co_await repair_slabs(context_.host.parking, place, wanted, std::move(slabs), std::move(unused),
+  Repair done = co_await repair_slabs(context_.host.parking, devices, wanted, std::move(slabs), std::move(unused),
                                       context_.config.driver_timeout);
   if (!alive()) co_return;
   repaired_ = std::move(done.slabs);
@@ -80,12 +83,13 @@ Task<> ProcessInstance::repair(FreeSlabs::Set used) {
 Task<> ProcessInstance::attach_slabs(Phases& phases) {
   begin_repair();
   co_await sharing_slabs_.join();
-  slabs_.map(repaired_);
+  slabs_.map(repaired_, baseline->loans);
   co_await context_.instances.until_dead_are_gone();
   phases.end("predecessor");
   co_await repairing_->join();
   phases.end("repair");
-  co_await guard(slabs_.attach(std::exchange(repaired_, {})), context_.config.driver_timeout, "attach its slabs");
+  co_await guard(slabs_.attach(std::exchange(repaired_, {}), baseline->loans), context_.config.driver_timeout,
+                 "attach its slabs");
   phases.end("attach_slabs");
   repairing_.reset();
   baseline.reset();
@@ -111,7 +115,7 @@ void ProcessInstance::inherit_baseline(int store, bool on_disk, const TakeFd& ta
   known = baseline = read_baseline(copy->fd());
   baseline->store = copy;
   context_.slab_bytes = baseline->slab_bytes();
-  EventLoop::current().post([copy, uuid = context_.place().gpu_uuid()] { copy->pin_for(uuid); });
+  EventLoop::current().post([copy, uuids = uuids_of(context_.devices())] { copy->pin_for(uuids); });
 }
 
 // An instance that was started cold, or inherited through an exec, has no link to this supervisor yet.
@@ -123,6 +127,13 @@ Task<> ProcessInstance::share_slabs() {
   slab_generation_ = placement_->regions.generation();
   co_await guard(slabs_.connect(pids()), context_.config.driver_timeout, "connect to be given its slabs");
   if (!baseline) co_await guard(slabs_.share(), context_.config.driver_timeout, "share its slabs");
+}
+
+Task<std::string> ProcessInstance::why_slabs_cannot_detach() {
+  co_await sharing_slabs_.join();
+  sharing_slabs_ = Job(share_slabs());
+  co_await sharing_slabs_.join();
+  co_return slabs_.obstacle();
 }
 
 // The other processes might live on for a while, and answer with errors.

@@ -27,12 +27,13 @@ class Tenant {
   virtual ~Tenant() = default;
 
   virtual bool owns(const Placement& placement) const = 0;
+  virtual bool uses(const Place& place) const = 0;
   virtual Occupant occupancy(const Place& place) const = 0;
   // Parks the worker. It does nothing if a command has begun meanwhile, which may need the caller's reservation.
   virtual Task<> make_way() = 0;
 };
 
-// While a reservation is held, no other worker is given room on its device. Workers get it in the order of asking.
+// While a reservation is held, no other worker is given room on its devices. Workers get it in the order of asking.
 using Reservation = std::shared_ptr<void>;
 
 // Shares out the memory of the host's devices. On a GPU the driver says what is free, so other programs count too.
@@ -41,8 +42,8 @@ class DeviceBudget {
  public:
   struct Request {
     const Placement* asker = nullptr;
-    Place place;
-    uint64_t bytes = 0;
+    Devices devices;
+    DeviceBytes bytes;
     bool best_effort = false;  // be content with what can be had
     // Called again and again with what is in the way. If it returns false, NoRoom is thrown.
     std::function<bool(const std::string& holdup)> keep_waiting;
@@ -51,7 +52,7 @@ class DeviceBudget {
   DeviceBudget(const Config& config, Driver& driver, ParkStore& store)
       : config_(config), driver_(driver), store_(store) {}
 
-  std::shared_ptr<Placement> make_placement(Place place = {});
+  std::shared_ptr<Placement> make_placement(Devices devices = {Place()});
   void enroll(std::weak_ptr<Tenant> tenant);
   // Updates the GPUs' indexes in every placement, after one GPU has disappeared.
   void renumber(const std::vector<Gpu>& gpus);
@@ -66,11 +67,14 @@ class DeviceBudget {
   Task<> require_free(Place place, uint64_t bytes);
   // What is free there, and what parking the other workers could free.
   Task<std::optional<uint64_t>> obtainable_bytes(Place place, const Placement& asker);
-  // What the other workers on the same device hold. Nothing while one of them is taking or freeing memory.
+  // What the other workers on the same devices hold. Nothing while one of them is taking or freeing memory.
   std::optional<uint64_t> bytes_beside(const Placement& asker) const;
+  // How many other workers were placed on the device, and hold none of its memory or are still taking it.
+  size_t claims_on(const Place& place, const Placement& asker) const;
 
-  Task<Reservation> reserve(Place place);
-  // Parks other workers on the device until that much is free.
+  // A worker takes its place in the queues of all its devices at once, so two never wait for each other.
+  Task<Reservation> reserve(Devices devices);
+  // Parks other workers until that much is free on each device. While one device cannot be given room, none is parked.
   Task<Reservation> make_room(Request request);
 
  private:
@@ -79,7 +83,19 @@ class DeviceBudget {
     std::vector<Occupant> occupants;
   };
 
-  Neighbours neighbours_of(const Request& request) const;
+  struct Shortage {
+    size_t device = 0;
+    uint64_t free = 0;
+  };
+
+  struct Plan {
+    SwapPlan::Verdict verdict = SwapPlan::Verdict::kPark;
+    Shortage worst;  // the one that the verdict is about
+    std::set<std::shared_ptr<Tenant>> victims;
+  };
+
+  Neighbours neighbours_of(const Placement& asker, const Place& place) const;
+  std::optional<Plan> plan_for(const Request& request, const std::vector<Shortage>& shortages) const;
 
   const Config& config_;
   Driver& driver_;

@@ -21,11 +21,14 @@ HostCopy::HostCopy(ParkStore& store, UniqueFd fd, bool on_disk)
 
 RegionHandle HostCopy::handle() const { return {"parked", "cpu", bytes_, true, duplicate(fd_.get())}; }
 
-void HostCopy::pin_for(const std::string& gpu_uuid) {
-  if (pinner_) std::exchange(pinner_, nullptr)->unpin(fd_.get());
-  if (gpu_uuid.empty() || ram_bytes() == 0) return;
-  pinner_ = store_.copiers().of(gpu_uuid);
-  pinner_->pin(fd_.get());
+void HostCopy::pin_for(const std::vector<std::string>& gpu_uuids) {
+  auto before = std::exchange(pinners_, {});
+  for (const std::string& uuid : gpu_uuids) {
+    if (uuid.empty() || ram_bytes() == 0) continue;
+    pinners_[uuid] = store_.copiers().of(uuid);
+    if (before.erase(uuid) == 0) pinners_[uuid]->pin(fd_.get());
+  }
+  for (const auto& [uuid, copier] : before) copier->unpin(fd_.get());
 }
 
 Task<> HostCopy::leave_ram() {
@@ -39,7 +42,7 @@ Task<> HostCopy::leave_ram() {
     co_await copier->copy(handle(), std::move(to), all, kDiskTimeout);
   }
   if (writes_ != writes) co_return;
-  pin_for("");
+  pin_for({});
   on_disk_ = true;
   fd_ = std::move(file);
   if (!fd_) bytes_ = 0;

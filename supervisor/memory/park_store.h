@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -30,15 +31,15 @@ class HostCopy : public Parked {
  public:
   HostCopy(ParkStore& store, UniqueFd fd, bool on_disk);
   HostCopy(HostCopy&&) = delete;
-  ~HostCopy() override { pin_for(""); }
+  ~HostCopy() override { pin_for({}); }
 
   // For the copier.
   RegionHandle handle() const;
   int fd() const { return fd_.get(); }
   uint64_t bytes() const { return bytes_; }  // 0 once it has been discarded
   bool on_disk() const { return on_disk_; }
-  // By that GPU's copier, in place of any other's. Empty for none.
-  void pin_for(const std::string& gpu_uuid);
+  // By those GPUs' copiers, and no others.
+  void pin_for(const std::vector<std::string>& gpu_uuids);
 
   uint64_t ram_bytes() const override { return on_disk_ ? 0 : bytes_; }
   Task<> leave_ram() override;
@@ -56,7 +57,7 @@ class HostCopy : public Parked {
   uint64_t bytes_;
   bool on_disk_;
   uint64_t writes_ = 0;
-  std::shared_ptr<Copier> pinner_;
+  std::map<std::string, std::shared_ptr<Copier>> pinners_;
 };
 
 // Keeps what parked workers hold of the host's RAM within `park_memory`, by sending the least recently used to disk.

@@ -58,7 +58,7 @@ Task<> ParkedRegions::save(std::string name, std::vector<Extent> extents, Durati
       const uint64_t most_bytes = std::max(bytes, cache_room.value_or(region.bytes));
       const uint64_t room = std::min({region.bytes, most_bytes, bytes + bytes / 4});  // a cache grows
       entry.copy = co_await store_.allocate(room);
-      entry.copy->pin_for(gpu_uuid());
+      entry.copy->pin_for({gpu_uuid()});
     }
     entry.copy->begin_writing();
     co_await copier->copy(std::move(region), entry.copy->handle(), entry.spans, timeout);
@@ -167,7 +167,7 @@ void ParkedRegions::inherit(Entry entry) {
 
 void ParkedRegions::pin() {
   for (const auto& [name, entry] : entries_) {
-    if (entry.copy) entry.copy->pin_for(gpu_uuid());
+    if (entry.copy) entry.copy->pin_for({gpu_uuid()});
   }
 }
 

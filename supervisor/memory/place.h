@@ -1,7 +1,9 @@
 #pragma once
 
+#include <numeric>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/format.h"
 #include "ipc/worker_protocol.h"
@@ -24,6 +26,26 @@ struct Place {
 
   std::optional<Gpu> gpu;
   std::string cpu = "cpu";  // or "cpu:N"
+};
+
+// Those of one worker, in the order in which its program numbers them. Only GPUs come in numbers.
+using Devices = std::vector<Place>;
+
+std::string names_of(const Devices& devices);  // "cuda:0,cuda:1"
+std::vector<std::string> keys_of(const Devices& devices);
+std::vector<std::string> uuids_of(const Devices& devices);
+std::optional<size_t> index_of(const Place& place, const Devices& devices);
+
+// An amount of memory for each of a worker's devices. It is 0 where none was added.
+struct DeviceBytes {
+  uint64_t operator[](size_t device) const { return device < each.size() ? each[device] : 0; }
+  uint64_t total() const { return std::reduce(each.begin(), each.end()); }
+  void add(size_t device, uint64_t bytes) {
+    if (device >= each.size()) each.resize(device + 1);
+    each[device] += bytes;
+  }
+
+  std::vector<uint64_t> each;
 };
 
 }  // namespace stoker

@@ -16,7 +16,9 @@ struct Placement {
   // The device that holds the regions.
   const Place& place() const { return devices.front(); }
 
-  uint64_t resident_bytes() const {
+  uint64_t evicted_bytes(size_t device) const { return device == 0 ? parked.evicted_bytes() : 0; }
+  uint64_t resident_bytes(size_t device = 0) const {
+    if (device > 0) return 0;
     uint64_t bytes = 0;
     for (const auto& [name, region] : regions.regions()) bytes += place().holds(region) ? region.bytes : 0;
     return bytes;
@@ -28,7 +30,7 @@ struct Placement {
     free_slabs.clear();
   }
 
-  std::vector<Place> devices{Place()};  // never empty
+  Devices devices{Place()};  // never empty
   RegionStore regions;
   ParkedRegions parked;
   FreeSlabs free_slabs;

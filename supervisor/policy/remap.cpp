@@ -9,9 +9,17 @@ namespace {
 
 bool has(const std::vector<std::string>& uuids, const std::string& uuid) { return std::ranges::count(uuids, uuid) > 0; }
 
+// A target that was not the process's own takes the place of a GPU that the process leaves.
+std::string successor_of(std::string gpu, const std::vector<std::string>& own,
+                         const std::vector<std::string>& targets) {
+  if (has(own, gpu)) return targets[std::ranges::find(own, gpu) - own.begin()];
+  while (has(targets, gpu)) gpu = own[std::ranges::find(targets, gpu) - targets.begin()];
+  return gpu;
+}
+
 }  // namespace
 
-GpuView view_on(const GpuInventory& host, std::string own, std::vector<std::string> seen) {
+GpuView view_on(const GpuInventory& host, std::vector<std::string> own, std::vector<std::string> seen) {
   GpuView view{std::move(own), std::move(seen), host.hidden};
   for (const Gpu& gpu : host.gpus) {
     if (!has(view.seen, gpu.uuid)) view.hidden.push_back(gpu.uuid);
@@ -19,20 +27,25 @@ GpuView view_on(const GpuInventory& host, std::string own, std::vector<std::stri
   return view;
 }
 
-std::vector<GpuPair> plan_remap(const GpuView& view, const GpuInventory& host, const Gpu& target) {
+std::vector<GpuPair> plan_remap(const GpuView& view, const GpuInventory& host, const std::vector<Gpu>& targets) {
+  if (view.own.size() != targets.size()) fail("it used {} GPUs, and now has {}", view.own.size(), targets.size());
+  std::vector<std::string> wanted;
+  wanted.reserve(targets.size());
+  for (const Gpu& target : targets) wanted.push_back(target.uuid);
   std::vector<std::string> here;  // those of the target's type first, and the hidden ones last
   for (const bool same_type : {true, false}) {
     for (const Gpu& gpu : host.gpus) {
-      if ((gpu.name == target.name) == same_type) here.push_back(gpu.uuid);
+      if ((gpu.name == targets.front().name) == same_type) here.push_back(gpu.uuid);
     }
   }
   here.insert(here.end(), host.hidden.begin(), host.hidden.end());
   const auto is_here = [&here](const std::string& uuid) { return has(here, uuid); };
-  if (view.own == target.uuid && std::ranges::all_of(view.seen, is_here)) return {};
+  if (view.own == wanted && std::ranges::all_of(view.seen, is_here)) return {};
 
   if (!host.why_no_remap.empty()) throw Error(host.why_no_remap);
-  if (is_here(view.own) && !has(view.seen, target.uuid)) {
-    fail("its processes cannot see cuda:{}, so the driver cannot move them there", target.index);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (is_here(view.own[i]) && !has(view.seen, wanted[i]))
+      fail("its processes cannot see cuda:{}, so the driver cannot move them there", targets[i].index);
   }
   std::vector<std::string> exposed = view.seen;
   exposed.insert(exposed.end(), view.hidden.begin(), view.hidden.end());
@@ -41,10 +54,10 @@ std::vector<GpuPair> plan_remap(const GpuView& view, const GpuInventory& host, c
          here.size());
   }
 
-  // The target changes places with the process's own GPU. Those that are not here get those that are left over.
+  // Those that are not here get those that are left over.
   std::vector<GpuPair> pairs;
   for (const std::string& from : exposed) {
-    const std::string& to = from == view.own ? target.uuid : from == target.uuid ? view.own : from;
+    const std::string to = successor_of(from, view.own, wanted);
     pairs.push_back({from, std::erase(here, to) > 0 ? to : ""});
   }
   auto left_over = here.begin();
@@ -59,7 +72,7 @@ GpuView remapped(GpuView view, const std::vector<GpuPair>& pairs) {
     const auto pair = std::ranges::find(pairs, uuid, &GpuPair::from);
     if (pair != pairs.end()) uuid = pair->to;
   };
-  follow(view.own);
+  std::ranges::for_each(view.own, follow);
   std::ranges::for_each(view.seen, follow);
   std::ranges::for_each(view.hidden, follow);
   return view;

@@ -94,8 +94,10 @@ Task<> Controller::roll_out(Rollout rollout) {
     const Rollout& was = older->rollout;
     rollout.replace = rollout.replace || was.replace;
     rollout.cold = rollout.cold || (was.cold && rollout.snapshot.empty());
-    const bool asked_only_for_a_restart = was.config == config() && was.snapshot.empty();
-    const bool follows = asked_only_for_a_restart || (was.config == rollout.config && was.snapshot == rollout.snapshot);
+    const bool asked_only_for_a_restart = was.config == config() && was.snapshot.empty() && was.devices.empty();
+    const bool follows =
+        asked_only_for_a_restart ||
+        (was.config == rollout.config && was.snapshot == rollout.snapshot && was.devices == rollout.devices);
     if (follows) {
       command.id = older->id;
       std::erase_if(wanted.commands, [&command](const Command& each) { return each.id == command.id; });
@@ -123,6 +125,11 @@ Task<> Controller::migrate(std::vector<std::string> devices, bool force) {
   const std::shared_ptr<Outcome> outcome =
       submit({.activity = Activity::kMigrating, .devices = devices, .force = force});
   co_await result_of(outcome);
+}
+
+Task<> Controller::start_anew_on(std::vector<std::string> devices) {
+  require_running();
+  return roll_out({.config = wanted_config(), .devices = std::move(devices)});
 }
 
 Task<Json> Controller::create_snapshot() {

@@ -37,6 +37,8 @@ class Controller {
  protected:
   // Brings the state up to date, and gives it.
   const ServiceState& observe();
+  // Rolls out a version that runs there.
+  Task<> start_anew_on(std::vector<std::string> devices);
 
   Service service_;
 

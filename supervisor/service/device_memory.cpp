@@ -2,6 +2,7 @@
 
 #include "base/finally.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "supervisor/instance/devices.h"
 #include "supervisor/memory/region_mover.h"
 #include "supervisor/process/procfs.h"
@@ -47,35 +48,44 @@ Task<> keep_for_a_while(Reservation /*reservation*/) { co_await sleep_for(kLonge
 
 }  // namespace
 
-uint64_t DeviceMemory::bytes() const {
-  uint64_t total = context_.placement->resident_bytes() + context_.placement->free_slabs.bytes();
+uint64_t DeviceMemory::bytes(size_t device) const {
+  uint64_t total = context_.placement->resident_bytes(device) + context_.placement->free_slabs.bytes(device);
   // An instance of unknown size still counts.
-  const uint64_t each = std::max<uint64_t>(program_.footprint(context_.place()).replicas / context_.config.replicas, 1);
+  const uint64_t each = std::max<uint64_t>(program_.footprint_on(device).replicas / context_.config.replicas, 1);
   for (const auto& instance : context_.instances.all()) {
     if (!context_.gpu() || instance->state() == Instance::State::kGone || instance->suspended()) continue;
     const ProcessInstance& processes = processes_of(*instance);
     // A standby that waits for slabs has none, and a replica may have more than it had when it was measured.
-    total += processes.baseline ? each - std::min(each - 1, context_.slab_bytes)
-                                : std::max(each, processes.slab_bytes() + processes.checkpoint_bytes);
+    total += processes.baseline ? each - std::min(each - 1, context_.slab_bytes[device])
+                                : std::max(each, processes.slab_bytes()[device] + processes.checkpoint_bytes[device]);
   }
   return total;
 }
 
 // A new version is taken to be as large as the old one, unless it is known to be larger.
+uint64_t DeviceMemory::bytes_to_run_beside(const DeviceMemory& old, size_t device, size_t old_device) const {
+  const Program::Footprint own = program_.footprint_on(device);
+  const Placement& placement = *old.context_.placement;
+  const uint64_t old_bytes = placement.resident_bytes(old_device) + placement.evicted_bytes(old_device) +
+                             old.program_.footprint_on(old_device).replicas;
+  uint64_t needed = std::max(own.regions + own.replicas, old_bytes);
+  if (old.bytes(old_device) == 0) needed += old_bytes;  // a parked version may wake meanwhile
+  return needed + (context_.gpu() ? needed / 8 : 0);
+}
+
 Task<bool> DeviceMemory::has_room_beside(Version& other) {
   const auto& old = static_cast<DeviceMemory&>(other.memory());
   if (&old == this) co_return co_await program_.has_room();
-  const Place place = context_.place();
-  if (place.key() != old.context_.place().key() || (!place.gpu && !budget_of(context_.host.config, place)))
-    co_return true;
-  const Program::Footprint own = program_.footprint(place);
-  const uint64_t evicted = old.context_.placement->parked.evicted_bytes();
-  const uint64_t old_instances = old.program_.footprint(place).replicas;
-  const uint64_t old_bytes = old.context_.placement->resident_bytes() + evicted + old_instances;
-  uint64_t needed = std::max(own.regions + own.replicas, old_bytes);
-  if (old.bytes() == 0) needed += old_bytes;  // a parked version may wake meanwhile
-  const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(place);
-  co_return !free || *free >= needed + (place.gpu ? needed / 8 : 0);
+  const Devices devices = context_.devices();
+  for (size_t device = 0; device < devices.size(); ++device) {
+    const Place& place = devices[device];
+    const std::optional<size_t> old_device = index_of(place, old.context_.devices());
+    if (!old_device || (!place.gpu && !budget_of(context_.host.config, place))) continue;
+    const uint64_t needed = bytes_to_run_beside(old, device, *old_device);
+    const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(place);
+    if (free && *free < needed) co_return false;
+  }
+  co_return true;
 }
 
 // A program's size is known only once it has run, so one that has never fitted is given all that can be had.
@@ -91,35 +101,45 @@ Task<bool> DeviceMemory::find_room(bool may_park) {
   // What several programs have half loaded would otherwise keep all of them from starting.
   if (context_.config.command && !seen.has_reference) launcher_.reset();
   try {
-    const uint64_t known = program_.footprint(place).replicas;
-    hold(co_await program_.make_room(known != 0 ? known : all));
+    DeviceBytes needed;
+    for (size_t device = 0; device < context_.devices().size(); ++device)
+      needed.add(device, program_.footprint_on(device).replicas);
+    if (needed.total() == 0) std::ranges::fill(needed.each, all);
+    hold(co_await program_.make_room(needed));
   } catch (const NoRoom& error) {
     log_warning("{}: {}", context_.config.name, error.what());
   }
   co_return false;
 }
 
-// True if its GPU has disappeared, and it is to start afresh on another.
+// True if one of its GPUs has disappeared, and it is to start afresh on another.
 Task<bool> DeviceMemory::leave_lost_gpu() {
   Host& host = context_.host;
-  const Place lost = context_.place();
-  if (!lost.gpu || host.driver.known_gpus().empty()) co_return false;
+  const Devices before = context_.devices();
+  if (!context_.gpu() || host.driver.known_gpus().empty()) co_return false;
+  std::vector<Gpu> gpus;
   try {
-    const std::vector<Gpu> gpus = co_await host.driver.gpus_now();
+    gpus = co_await host.driver.gpus_now();
     host.budget.renumber(gpus);
-    if (std::ranges::count(gpus, lost.gpu_uuid(), &Gpu::uuid) > 0) co_return false;
   } catch (const Error&) {
     co_return false;  // there is none to go to
   }
   if (context_.config.command && !context_.config.command->devices.empty()) co_return false;
-  const std::vector<Place> others = co_await alternatives_to(lost, host.driver, host.config, host.budget);
-  if (context_.place().key() != lost.key()) co_return true;  // another replica's attempt has seen to it
-  if (others.empty()) co_return false;
+  std::optional<Devices> after = context_.devices();
+  std::vector<std::string> lost;
+  for (size_t device = 0; after && device < before.size(); ++device) {
+    if (std::ranges::count(gpus, before[device].gpu_uuid(), &Gpu::uuid) > 0) continue;
+    lost.push_back(before[device].gpu_uuid());
+    after = co_await replace_device(*after, device, host.driver, host.config, host.budget);
+  }
+  if (lost.empty()) co_return false;
+  if (keys_of(context_.devices()) != keys_of(before)) co_return true;  // another replica's attempt has seen to it
+  if (!after) co_return false;
   host.events.record(context_.config.name, "gpu_lost", LogLevel::kWarning,
-                     formatted("{} has disappeared; moving to {}", lost.gpu_uuid(), others.front().name()));
+                     formatted("{} has disappeared; moving to {}", join(lost, ", "), names_of(*after)));
   launcher_.reset();
-  context_.placement->devices = {others.front()};
-  context_.moved_to = {others.front().key()};
+  context_.placement->devices = *after;
+  context_.moved_to = keys_of(*after);
   co_return true;
 }
 
@@ -191,13 +211,18 @@ Task<> DeviceMemory::count_resting_processes() {
 }
 
 // The replicas may have grown since they were measured. After a park that failed, their slabs are still there.
-uint64_t DeviceMemory::bytes_to_wake() const {
+DeviceBytes DeviceMemory::bytes_to_wake() const {
   const Placement& placement = *context_.placement;
-  uint64_t replicas = 0;
-  for (const auto& each : context_.instances.in_place(Instance::Role::kResting))
-    replicas += processes_of(*each).slab_bytes() + processes_of(*each).checkpoint_bytes;
-  replicas = std::max(replicas, program_.footprint(placement.place()).replicas);
-  return placement.parked.evicted_bytes() + replicas - std::min(replicas, placement.free_slabs.bytes());
+  DeviceBytes needed;
+  for (size_t device = 0; device < placement.devices.size(); ++device) {
+    uint64_t replicas = 0;
+    for (const auto& each : context_.instances.in_place(Instance::Role::kResting))
+      replicas += processes_of(*each).slab_bytes()[device] + processes_of(*each).checkpoint_bytes[device];
+    replicas = std::max(replicas, program_.footprint_on(device).replicas);
+    needed.add(device,
+               placement.evicted_bytes(device) + replicas - std::min(replicas, placement.free_slabs.bytes(device)));
+  }
+  return needed;
 }
 
 // The regions come back beside the process, which waits for them only when it is ready to attach them.
@@ -206,7 +231,7 @@ Task<bool> DeviceMemory::bring_back(std::function<bool(const std::string&)> keep
   Placement& placement = *context_.placement;
   placement.parked.set_caches_disposable(false);
   if (placement.parked.forget_discarded()) program_.empty_cache(false);
-  const DeviceBudget::Request request{&placement, placement.place(), bytes_to_wake(), false, std::move(keep_waiting)};
+  const DeviceBudget::Request request{&placement, placement.devices, bytes_to_wake(), false, std::move(keep_waiting)};
   try {
     // After a park that failed, the room is still its own.
     if (placement.resident_bytes() == 0) hold(co_await context_.host.budget.make_room(request));

@@ -21,8 +21,11 @@ class DeviceMemory : public Memory {
   Json last_load() const override;
   Task<std::unique_ptr<Move>> plan_move(std::vector<std::string> devices, bool force) override;  // in moves.cpp
 
-  // What the regions and instances hold of the device now.
-  uint64_t bytes() const;
+  // Throws a bad-input Error that says why if the version cannot go there.
+  Task<Devices> find_targets(std::vector<std::string> names, bool force);
+
+  // What the regions and instances hold of one of its devices now.
+  uint64_t bytes(size_t device) const;
   // Empty if the regions can be taken off the device.
   std::string why_no_parking() const;
   // Counts the checkpointed replicas against `park_memory`. They need a snapshot to fall back to.
@@ -32,7 +35,8 @@ class DeviceMemory : public Memory {
   Task<std::vector<RegionHandle>> copy_regions();
 
  private:
-  uint64_t bytes_to_wake() const;
+  DeviceBytes bytes_to_wake() const;
+  uint64_t bytes_to_run_beside(const DeviceMemory& old, size_t device, size_t old_device) const;
   Task<> restore_regions();
   Task<bool> leave_lost_gpu();
   void hold(Reservation reservation);

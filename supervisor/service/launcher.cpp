@@ -45,6 +45,8 @@ Task<> Launcher::prepare() {
   use_stamps(std::move(stamps));
   hashing_ = Job(hash_large_files());
   why_no_checkpoint_ = context_.gpu() ? context_.host.driver.why_no_checkpoint() : "";
+  if (why_no_checkpoint_.empty() && context_.has_gpu_ranks())
+    why_no_checkpoint_ = why_no_checkpoint_of_ranks(*context_.config.command);
   report_missing_routes();
 }
 
@@ -182,7 +184,7 @@ void Launcher::reset() {
 void Launcher::observe(ObservedState& seen) const {
   seen.has_reference = canary_.has_value();
   seen.lacks_snapshot = lacks_snapshot();
-  seen.shares_slabs = context_.slab_bytes > 0;
+  seen.shares_slabs = context_.slab_bytes.total() > 0;
   seen.can_checkpoint = why_no_checkpoint_.empty();
 }
 

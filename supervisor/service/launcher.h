@@ -106,6 +106,7 @@ class Launcher : public Routes {
   bool canary_may_change_ = false;  // it is that of another release's engine, or of older saved state
   Instant inherited_at_;
   int canary_failures_ = 0;  // in a row
+  int failed_proofs_ = 0;    // of new snapshots, in a row
   RouteTimes times_;
   Condition looked_;
   Job looking_;

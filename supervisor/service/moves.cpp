@@ -8,20 +8,22 @@
 namespace stoker {
 namespace {
 
-std::string why_no_remap(const WorkerContext& context, const Place& target) {
-  return target.gpu && target.key() != context.place().key() ? context.host.driver.inventory().why_no_remap : "";
+std::string why_no_remap(const WorkerContext& context, const Devices& targets) {
+  return targets.front().gpu && keys_of(targets) != keys_of(context.devices())
+             ? context.host.driver.inventory().why_no_remap
+             : "";
 }
 
 // The built-in engine moves live: new instances start on the target, and its source is only read until the commit. A
 // command's checkpointed replicas are restored on the target, so the version's placement changes before the commit.
 class DeviceMove : public Move {
  public:
-  DeviceMove(WorkerContext& context, Program& program, Launcher& launcher, const Place& target)
+  DeviceMove(WorkerContext& context, Program& program, Launcher& launcher, const Devices& targets)
       : context_(context),
         program_(program),
         launcher_(launcher),
         source_(context.placement),
-        target_(context.host.budget.make_placement(target)),
+        target_(context.host.budget.make_placement(targets)),
         moved_before_(context.moved_to) {}
   DeviceMove(DeviceMove&&) = delete;
 
@@ -33,24 +35,31 @@ class DeviceMove : public Move {
   }
 
   Task<bool> can_wake_there() override {
-    if (!source_->place().same_type(target_->place()) || !why_no_remap(context_, target_->place()).empty())
+    if (!source_->place().same_type(target_->place()) || !why_no_remap(context_, target_->devices).empty())
       co_return false;
-    const std::optional<uint64_t> room = co_await context_.host.budget.obtainable_bytes(target_->place(), *source_);
-    const uint64_t needed = source_->parked.evicted_bytes() + program_.footprint(target_->place()).replicas;
-    if (room && *room < needed) {
-      throw NoRoom(formatted("it needs {}, and at most {} is free there once others are parked", format_bytes(needed),
-                             format_bytes(*room)));
+    for (size_t device = 0; device < target_->devices.size(); ++device) {
+      const Place& place = target_->devices[device];
+      const std::optional<uint64_t> room = co_await context_.host.budget.obtainable_bytes(place, *source_);
+      const uint64_t needed = source_->evicted_bytes(device) + program_.footprint(place, device).replicas;
+      if (room && *room < needed) {
+        throw NoRoom(formatted("it needs {}, and at most {} is free {} once others are parked", format_bytes(needed),
+                               format_bytes(*room), where(place)));
+      }
     }
     co_return true;
   }
 
   Task<> copy_while_serving(Phases& phases) override {
-    reservation_ = co_await context_.host.budget.reserve(target_->place());
-    const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(target_->place());
-    const Program::Footprint needed = program_.footprint(target_->place());
-    if (free && *free < needed.regions + needed.replicas)
-      throw NoRoom(formatted("it needs {}, and {} is free there", format_bytes(needed.regions + needed.replicas),
-                             format_bytes(*free)));
+    reservation_ = co_await context_.host.budget.reserve(target_->devices);
+    for (size_t device = 0; device < target_->devices.size(); ++device) {
+      const Place& place = target_->devices[device];
+      const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(place);
+      const Program::Footprint needed = program_.footprint(place, device);
+      if (free && *free + freed_by_leaving(place) < needed.regions + needed.replicas) {
+        throw NoRoom(formatted("it needs {}, and {} is free {}", format_bytes(needed.regions + needed.replicas),
+                               format_bytes(*free), where(place)));
+      }
+    }
     generation_ = source_->regions.generation();
     if (source_->place().same_type(target_->place())) canary_ = launcher_.canary();
     live_ = program_.begin_live_move(target_);
@@ -66,6 +75,10 @@ class DeviceMove : public Move {
     if (live_) co_return co_await live_->catch_up(phases);
     if (source_->regions.generation() != generation_) fail("its regions were loaded anew meanwhile");
     co_await clone_regions(true);
+    if (std::ranges::any_of(target_->devices, [this](const Place& place) { return freed_by_leaving(place) > 0; })) {
+      co_await context_.instances.until_dead_are_gone();
+      co_await source_->free_slabs.free_all();
+    }
     phases.end("copy");
     switch_to_target();
   }
@@ -79,10 +92,10 @@ class DeviceMove : public Move {
   }
 
   Json commit() override {
-    Json ends{{"from", source_->place().name()}, {"to", target_->place().name()}};
+    Json ends{{"from", names_of(source_->devices)}, {"to", names_of(target_->devices)}};
     if (!reservation_) {  // it is parked, and nothing has been copied
       source_->devices = target_->devices;
-      context_.moved_to = {target_->place().key()};
+      context_.moved_to = keys_of(target_->devices);
       source_->parked.pin();
       return ends;
     }
@@ -97,9 +110,17 @@ class DeviceMove : public Move {
   }
 
  private:
+  std::string where(const Place& place) const { return target_->devices.size() > 1 ? "on " + place.name() : "there"; }
+
   void switch_to_target() {
     context_.placement = target_;
-    context_.moved_to = {target_->place().key()};
+    context_.moved_to = keys_of(target_->devices);
+  }
+
+  // The replicas of a worker with several GPUs leave those that it keeps before they come back.
+  uint64_t freed_by_leaving(const Place& place) const {
+    const std::optional<size_t> device = index_of(place, source_->devices);
+    return device && source_->devices.size() > 1 ? program_.footprint(place, *device).replicas : 0;
   }
 
   Task<> clone_regions(bool writable) {
@@ -132,15 +153,23 @@ class DeviceMove : public Move {
 
 }  // namespace
 
-Task<std::unique_ptr<Move>> DeviceMemory::plan_move(std::vector<std::string> devices, bool force) {
-  const Place target = co_await find_place(context_.host.driver, context_.host.config, devices.at(0));
-  if (target.key() == context_.place().key() && !force)
+Task<Devices> DeviceMemory::find_targets(std::vector<std::string> names, bool force) {
+  const Devices targets = co_await find_devices(context_.host.driver, context_.host.config, std::move(names));
+  if (const size_t count = context_.devices().size(); targets.size() != count)
+    fail_input("it uses {} {}, so name as many", count, count == 1 ? "device" : "GPUs");
+  if (keys_of(targets) == keys_of(context_.devices()) && !force)
     fail_input("it is there already; --force copies it into new regions there");
-  const std::string old_driver = context_.config.command ? why_no_remap(context_, target) : "";
-  for (const std::string& why : {program_.why_no_move(target), old_driver, why_no_parking()}) {
+  if (const std::string why = program_.why_no_move(targets); !why.empty()) fail_input("{}", why);
+  co_return targets;
+}
+
+Task<std::unique_ptr<Move>> DeviceMemory::plan_move(std::vector<std::string> devices, bool force) {
+  const Devices targets = co_await find_targets(std::move(devices), force);
+  const std::string old_driver = context_.config.command ? why_no_remap(context_, targets) : "";
+  for (const std::string& why : {old_driver, why_no_parking()}) {
     if (!why.empty()) fail_input("{}", why);
   }
-  co_return std::make_unique<DeviceMove>(context_, program_, launcher_, target);
+  co_return std::make_unique<DeviceMove>(context_, program_, launcher_, targets);
 }
 
 }  // namespace stoker

@@ -95,7 +95,7 @@ Task<> RegionKeeper::copy_to_host(RegionHandle region, Capture& capture) {
     const std::shared_ptr<HostCopy> copy =
         co_await context_.host.parking.allocate(spans.back().to + spans.back().bytes);
     capture.copies.push_back(copy);
-    copy->pin_for(gpu);
+    copy->pin_for({gpu});
     co_await copier->copy(duplicate(region), copy->handle(), spans, context_.config.driver_timeout);
     region.fd = duplicate(copy->fd());
   }

@@ -11,6 +11,8 @@ using Role = Instance::Role;
 
 // One failure points at the route; a second, by another route, at what they share.
 constexpr int kCanaryFailuresToReload = 2;
+// Ranks that do not survive a restore may well fault their GPUs, which is not to be tried again and again.
+constexpr int kFailedProofsOfRanks = 2;
 
 void note_slower_routes(const RouteTimes& times, Attempt& attempt) {
   for (const auto& [other, time] : times) {
@@ -94,7 +96,7 @@ Task<Claim> Launcher::take_resting(Attempt& attempt) {
 Task<> Launcher::prepare_wake() {
   const bool has_copy =
       !context_.instances.in_place(Role::kResting).empty() || !context_.instances.in_place(Role::kParked).empty();
-  if (context_.slab_bytes == 0 || has_copy || snapshots_.id().empty()) co_return;
+  if (context_.slab_bytes.total() == 0 || has_copy || snapshots_.id().empty()) co_return;
   std::optional<Snapshot> snapshot = co_await snapshots_.find();
   if (!snapshot) co_return;
   Attempt attempt;
@@ -188,12 +190,17 @@ Task<Claim> Launcher::restore(Snapshot snapshot, Role role, Attempt& attempt, bo
     claim = {};
     const bool for_good = bad_input || !proven || canary_failures_ != canary_failures;
     co_await snapshots_.note_failure(snapshot, failure->what(), for_good);
+    if (!proven && context_.has_gpu_ranks() && ++failed_proofs_ >= kFailedProofsOfRanks) {
+      why_no_checkpoint_ = formatted("its ranks have twice failed after a restore: {}", failure->what());
+      report_missing_routes();
+    }
     fail("cannot restore snapshot {}: {}", snapshot.id, failure->what());
   }
   if (!canary_) canary_ = info.canary;
   times_.try_emplace(Route::kCold, info.warm_up);
   snapshots_.use(snapshot);
   if (!proven) snapshots_.prune();
+  failed_proofs_ = 0;
   attempt.snapshot = snapshot.id;
   co_return claim;
 }

@@ -4,6 +4,17 @@
 #include "supervisor/service/ops/ops.h"
 
 namespace stoker {
+namespace {
+
+bool same_devices(const WorkerConfig& a, const WorkerConfig& b) {
+  const auto gpus = [](const WorkerConfig& worker) {
+    return worker.command ? std::pair(gpu_count(*worker.command), worker.command->devices)
+                          : std::pair(size_t{1}, std::vector<int>());
+  };
+  return a.device == b.device && gpus(a) == gpus(b);
+}
+
+}  // namespace
 
 Service::Service(WorkerConfig initial, Surroundings supervisor)
     : config(std::move(initial)), surroundings(std::move(supervisor)) {
@@ -41,7 +52,7 @@ std::string Service::refusal() const {
 std::shared_ptr<Version> Service::make_version(const WorkerConfig& wanted) {
   const std::shared_ptr<Version> version = surroundings.make_version(wanted, gate);
   version->config.replicas = state.wanted.next_replicas.value_or(state.wanted.replicas);
-  if (current && current->config.device == wanted.device) version->moved_to = current->moved_to;
+  if (current && same_devices(current->config, wanted)) version->moved_to = current->moved_to;
   if (current) version->snapshots_from = current->snapshots_from;
   version->instances.on_change = [this, weak = std::weak_ptr(version)](const std::shared_ptr<Instance>& instance) {
     if (instance->state() == Instance::State::kDead) note_death(*this, weak.lock(), instance);

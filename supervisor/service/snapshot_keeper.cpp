@@ -23,7 +23,7 @@ struct Wanted {
   Wanted(const WorkerContext& context, const Program& program)
       : worker(context.config.name),
         identity(program.identity()),
-        place(context.place()),
+        devices(context.devices()),
         gpus(context.host.driver.inventory()),
         regions(context),
         tuning(program.tuning()),
@@ -32,7 +32,7 @@ struct Wanted {
   std::string why_not(const Snapshot& snapshot) const {
     Identity here = identity;
     try {
-      for (const auto& [name, value] : identity_for(snapshot.manifest.info, place, gpus)) here[name] = value;
+      for (const auto& [name, value] : identity_for(snapshot.manifest.info, devices, gpus)) here[name] = value;
     } catch (const Error& error) {
       return formatted("cannot run here: {}", error.what());
     }
@@ -47,7 +47,7 @@ struct Wanted {
 
   std::string worker;
   Identity identity;
-  Place place;
+  Devices devices;
   GpuInventory gpus;
   RegionsAtHand regions;
   TuningFile tuning;
@@ -223,9 +223,10 @@ void SnapshotKeeper::release_baseline() {
 void SnapshotKeeper::use(const Snapshot& snapshot) {
   id_ = snapshot.id;
   pin_ = snapshot.pin;
+  if (snapshot.id == baseline_id_) baseline_->store->pin_for(uuids_of(context_.devices()));  // it may have moved
   if (snapshot.id == baseline_id_ && baseline_->store->on_disk() && !loading_baseline_.running())
     loading_baseline_ =
-        Job(keep_in_ram(context_.host.parking, context_.place(), baseline_, context_.config.driver_timeout));
+        Job(keep_in_ram(context_.host.parking, context_.devices(), baseline_, context_.config.driver_timeout));
   bytes_ = snapshot.bytes;
   failures_ = 0;
 }

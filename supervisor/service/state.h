@@ -36,9 +36,10 @@ enum class Upkeep : uint8_t { kStandby, kSnapshot, kParkedSpare };
 
 struct Rollout {
   WorkerConfig config;
-  bool replace = false;  // replace the replicas even if the version is the same
-  bool cold = false;     // make a new version that uses none of the older snapshots
-  std::string snapshot;  // the id of the one to restore
+  bool replace = false;              // replace the replicas even if the version is the same
+  bool cold = false;                 // make a new version that uses none of the older snapshots
+  std::string snapshot;              // the id of the one to restore
+  std::vector<std::string> devices;  // if there are any, make a new version on those
 };
 
 struct Command {

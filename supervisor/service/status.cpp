@@ -24,7 +24,7 @@ Json describe_instances(const Service& service) {
       for (const auto& each : version->instances.all()) {
         if (!each->alive() || each->pid() == 0 || to_string(each->role) != role) continue;
         const std::string device =
-            each->suspended() ? version->device() : processes_of(*each).placement().place().name();
+            each->suspended() ? version->device() : names_of(processes_of(*each).placement().devices);
         instances.push_back(
             {{"pid", each->pid()}, {"role", role}, {"state", state_of(*each, on_its_way_out)}, {"device", device}});
       }
@@ -40,7 +40,7 @@ Json describe_regions(const WorkerContext& context) {
     const bool own = context.place().holds(region) &&
                      (!context.config.command || region.device == "cpu" || region.device == "cuda:0");
     regions.push_back({{"name", name},
-                       {"device", own ? context.device() : region.device},
+                       {"device", own ? context.place().name() : region.device},
                        {"bytes", region.bytes},
                        {"writable", region.writable}});
   }
@@ -60,11 +60,13 @@ Json describe_copies(const ParkedRegions& parked) {
 // What one spare, or the snapshot, takes while it waits. Null where that has not been measured.
 Json cost_of(Route route, const HostedVersion& version) {
   const auto if_known = [](uint64_t bytes) { return bytes == 0 ? Json() : Json(bytes); };
-  const uint64_t measured = version.config.command ? version.program->footprint(version.context.place()).instance : 0;
+  uint64_t measured = 0;
+  for (size_t device = 0; version.config.command && device < version.context.devices().size(); ++device)
+    measured += version.program->footprint_on(device).instance;
   Json cost{{"gpu_bytes", 0}, {"ram_bytes", 0}, {"disk_bytes", 0}};
   if (route == Route::kSnapshot) cost["disk_bytes"] = if_known(version.launcher.snapshot_bytes());
   if (route == Route::kStandby && version.context.gpu())
-    cost["gpu_bytes"] = if_known(measured - std::min(measured, version.context.slab_bytes));
+    cost["gpu_bytes"] = if_known(measured - std::min(measured, version.context.slab_bytes.total()));
   if (route == Route::kStandby || route == Route::kParked) {
     const auto spares =
         version.instances.in_place(route == Route::kStandby ? Instance::Role::kStandby : Instance::Role::kParked);
@@ -78,7 +80,8 @@ Json describe_route(Route route, const HostedVersion& version, const ServiceStat
                                         {Route::kParked, Upkeep::kParkedSpare},
                                         {Route::kSnapshot, Upkeep::kSnapshot}};
   std::string why = version.launcher.why_unavailable(route);
-  if (!why.empty() && made_by.contains(route) && state.upkeep_failures.contains(made_by.at(route)))
+  if (!why.empty() && version.launcher.why_impossible(route).empty() && made_by.contains(route) &&
+      state.upkeep_failures.contains(made_by.at(route)))
     why = state.upkeep_failures.at(made_by.at(route)).last;
   const RouteTimes& times = version.launcher.times();
   const History& history = state.history;

@@ -4,6 +4,7 @@
 #include "supervisor/instance/serialization.h"
 #include "supervisor/runtimes/builtin/engine_program.h"
 #include "supervisor/runtimes/command/command_router.h"
+#include "supervisor/service/ops/ops.h"
 
 namespace stoker {
 namespace {
@@ -77,14 +78,33 @@ Task<> Worker::look_for_change(Instant deadline) {
 }
 
 bool Worker::uses(const Place& place) const {
-  return service_.state.wanted.running && std::ranges::count(placement().devices, place.key(), &Place::key) > 0;
+  return service_.state.wanted.running && index_of(place, placement().devices).has_value();
 }
 
-Task<> Worker::leave_device() {
-  const std::vector<Place> others =
-      co_await alternatives_to(placement().place(), host_.driver, host_.config, host_.budget);
-  if (others.empty()) fail("cannot move {}: there is no other device like {}", config().name, current().device());
-  co_await migrate(std::vector(1, others.front().name()), false);
+Task<> Worker::move_to(Devices targets, bool force) {
+  std::vector<std::string> names;
+  for (const Place& target : targets) names.push_back(target.name());
+  const std::shared_ptr<Version> version = service_.current;
+  if (!hosted(*version).program->must_start_anew_on(targets)) co_return co_await migrate(names, force);
+  Phases phases;
+  try {
+    co_await hosted(*version).device_memory.find_targets(names, force);
+    co_await start_anew_on(keys_of(targets));
+  } catch (const Error& error) {
+    throw record_failed_move(service_, names, error);
+  }
+  phases.end("rollout");
+  Json details = to_json(phases);
+  details.update({{"from", version->device()}, {"to", names_of(targets)}});
+  record_move(service_, details);
+}
+
+Task<> Worker::leave_device(Place place) {
+  const Devices devices = placement().devices;
+  const std::optional<Devices> targets =
+      co_await replace_device(devices, index_of(place, devices).value(), host_.driver, host_.config, host_.budget);
+  if (!targets) fail("cannot move {}: there is no other device like {}", config().name, place.name());
+  co_await move_to(*targets, false);
 }
 
 Task<std::vector<RegionHandle>> Worker::copy_regions() {
@@ -104,7 +124,8 @@ Occupant Worker::occupancy(const Place& place) const {
   const ServiceState& known = service_.state;
   uint64_t bytes = 0;
   for (const auto& version : service_.versions()) {
-    if (hosted(*version).context.place().key() == place.key()) bytes += hosted(*version).device_memory.bytes();
+    const std::optional<size_t> device = index_of(place, hosted(*version).context.devices());
+    if (device) bytes += hosted(*version).device_memory.bytes(*device);
   }
   return {.bytes = bytes,
           .pinned = config().pinned || !current().device_memory.why_no_parking().empty(),

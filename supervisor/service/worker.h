@@ -20,9 +20,11 @@ class Worker : public Controller, public Tenant {
   Task<> look_for_change(Instant deadline);
 
   const Placement& placement() const { return *current().context.placement; }
-  bool uses(const Place& place) const;
-  // Moves it to the best of the other devices.
-  Task<> leave_device();
+  bool uses(const Place& place) const override;
+  // By a migration or, if its processes cannot be brought there, by a rollout.
+  Task<> move_to(Devices targets, bool force);
+  // Moves what it has on that device to the best of the others.
+  Task<> leave_device(Place place);
   // Copies of the regions that a snapshot of it needs, in host memory.
   Task<std::vector<RegionHandle>> copy_regions();
 

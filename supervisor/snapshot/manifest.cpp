@@ -27,6 +27,7 @@ struct RegionList {
 // Each of these lists a record's keys once, for the Writer and the Reader alike.
 
 void keys(auto& io, RegionSize& region) { io("name", region.name)("bytes", region.bytes); }
+void keys(auto& io, GpuShare& gpu) { io("uuid", gpu.uuid)("bytes", gpu.bytes); }
 void keys(auto& io, Part& part) { io("name", part.name)("bytes", part.bytes)("checksum", part.checksum); }
 
 void keys(auto& io, FileStamp& file) {
@@ -76,7 +77,7 @@ void keys(auto& io, Manifest& manifest) {
   io("uses_library", info.uses_library)("gpu_bytes", info.gpu_bytes)("visible_gpus", info.visible_gpus);
   io("wiring", manifest.wiring)("processes", manifest.processes)("files", manifest.files);
   io("shared_files", manifest.shared_files)("parts", manifest.parts)("credentials", manifest.credentials);
-  io("temporary", manifest.temporary)("locks", manifest.locks)("hidden_gpus", info.hidden_gpus);
+  io("temporary", manifest.temporary)("locks", manifest.locks)("hidden_gpus", info.hidden_gpus)("gpus", info.gpus);
 }
 
 class Writer {

@@ -42,6 +42,11 @@ struct RegionSize {
   uint64_t bytes = 0;
 };
 
+struct GpuShare {
+  std::string uuid;
+  uint64_t bytes = 0;
+};
+
 // What the supervisor knows of a worker, and wants back at a restore.
 struct SnapshotInfo {
   std::string worker;
@@ -53,9 +58,10 @@ struct SnapshotInfo {
   std::string canary;  // the answer; any bytes
   std::string tuning;  // any bytes
   Duration warm_up{};
-  uint16_t port = 0;          // the TCP port that it listens on, if any
-  bool uses_library = false;  // it waits for the worker library's Attach
-  uint64_t gpu_bytes = 0;     // of GPU memory that a restore needs beyond the regions; 0 if unknown
+  uint16_t port = 0;           // the TCP port that it listens on, if any
+  bool uses_library = false;   // it waits for the worker library's Attach
+  uint64_t gpu_bytes = 0;      // of GPU memory that a restore needs beyond the regions; 0 if unknown
+  std::vector<GpuShare> gpus;  // only if it has several: each one's part of `gpu_bytes`. The first is `gpu_uuid`.
 };
 
 // A path outside the snapshot that it depends on.

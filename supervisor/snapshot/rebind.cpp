@@ -257,6 +257,9 @@ void move_udp_ports(CriuImage& table, AddressClaims& claims) {
 // The driver's name never stays: it is made of numbers that a new process may come to have, whose cuInit would fail.
 bool is_drivers(const std::string& name) { return name.starts_with("\0cuda-uvmfd-"sv); }
 
+// Only the copy's own ranks send datagrams there, and they do it through the preloaded library.
+bool is_nccls(const std::string& name) { return name.starts_with("\0tmp/nccl-socket-"sv); }
+
 bool can_keep(const Manifest& manifest, const std::string& name, AddressClaims& claims, bool yields) {
   if (is_private(manifest, name.c_str())) return true;
   if (yields || is_drivers(name) || !claims.claim_name(name)) return false;
@@ -283,7 +286,10 @@ void move_names(const Manifest& manifest, CriuImage& table, AddressClaims& claim
     if (!moves.contains(name))
       moves[name] = can_keep(manifest, name, claims, yields) ? name : fresh_name(name.front() == '\0');
     if (moves[name] == name) return;
-    if (socket.number(kUnixType) == SOCK_DGRAM && socket.number(kUnixState) != TCP_ESTABLISHED && !is_drivers(name)) {
+    if (is_nccls(name)) {
+      redirections.add_name(name, moves[name]);
+    } else if (socket.number(kUnixType) == SOCK_DGRAM && socket.number(kUnixState) != TCP_ESTABLISHED &&
+               !is_drivers(name)) {
       throw Occupied(
           formatted("its datagram socket {} is in use", name.front() == '\0' ? '@' + name.substr(1) : name.c_str()));
     }

@@ -171,6 +171,7 @@ TEST(Config, AnErrorNamesFileLineAndKey) {
       {kEngine, "ready = \"tcp\"", "s.toml:3: workers.a.ready: is for workers that have a `command`"},
       {kEngine, "command = [\"p\"]", "s.toml:2: workers.a.model: a worker has a `model` or a `command`, not both"},
       {kCommand, "threads = 2", "s.toml:3: workers.a.threads: is for workers that have a `model`"},
+      {kCommand, "devices = [0]\ngpus = 2", "s.toml:4: workers.a.gpus: must be 1"},
       {kCommand, "devices = [0]\ndevice = \"cpu\"", "s.toml:3: workers.a.devices: give `device` or `devices`"},
       {kCommand, "canary = {path = \"/\", pointer = \"a\"}",
        "s.toml:3: workers.a.canary.pointer: must be a JSON pointer"},
@@ -260,7 +261,7 @@ TEST(Config, VllmHoldsMoreThanCacheIfClientsMayLoadAdapters) {
 }
 
 TEST(Config, VllmGetsNoSlabsWhereItMayShareGpuMemory) {
-  for (const std::string flag : {"-tp=2", "--tensor_parallel_size=4", "--config=f.yaml", "--kv-transfer-config={}"})
+  for (const std::string flag : {"--config=f.yaml", "--kv-transfer-config={}"})
     EXPECT_FALSE(command_of(R"(command = ["vllm", "serve", "m", ")" + flag + "\"]").slabs) << flag;
   EXPECT_TRUE(command_of(R"(command = ["vllm", "serve", "m", "-tp", "1"])").slabs);
 }
@@ -284,6 +285,21 @@ TEST(Config, SglangHoldsMoreThanCacheOnceAClientHasChangedIt) {
   for (const char* path : {"/update_weights_from_disk", "/load_lora_adapter", "/open_session", "/v1/responses"})
     EXPECT_TRUE(leaves_state(KnownEngine::kSglang, path)) << path;
   EXPECT_FALSE(leaves_state(KnownEngine::kSglang, "/v1/chat/completions"));
+}
+
+TEST(Config, VllmsFlagsGiveItsNumberOfGpus) {
+  const auto vllm = [](const std::string& flags, const std::string& keys = "") {
+    const CommandConfig command = command_of(R"(command = ["vllm", "serve", "m", )" + flags + "]\n" + keys);
+    return std::tuple(gpu_count(command), command.slabs, sees_only_own_gpus(command));
+  };
+  EXPECT_EQ(vllm(R"("-tp=2")"), std::tuple(2, true, false));
+  EXPECT_EQ(vllm(R"("--tensor_parallel_size", "4", "-pp", "2")"), std::tuple(8, true, false));
+  EXPECT_EQ(vllm(R"("-tp", "2")", "devices = [3, 1]"), std::tuple(2, true, false));
+  EXPECT_EQ(vllm(R"("-tp", "2")", "devices = [0, 1, 2]"), std::tuple(3, true, true));
+  EXPECT_EQ(vllm(R"("-tp", "2")", R"(env = {CUDA_VISIBLE_DEVICES = "2,3"})"), std::tuple(1, false, false));
+  for (const char* unknown : {R"("-tp", "8", "--nnodes", "2")", R"("-tp", "8", "--distributed-executor-backend=ray")",
+                              R"("-tp", "many")", R"("-tp")", R"("-tp", "200", "-pp", "200")"})
+    EXPECT_EQ(vllm(unknown), std::tuple(1, false, false)) << unknown;
 }
 
 TEST(Config, LlamaServerIsRecognisedAndGivenWhatItLacks) {

@@ -74,7 +74,7 @@ def test_what_could_not_start_is_named(check, keys, cause):
 
 
 def test_a_standby_that_would_not_fit_is_skipped(on_fake_gpus, fake_host, gpu_program, tmp_path):
-    server = on_fake_gpus({"app": gpu_program(600, standby=1)})
+    server = on_fake_gpus({"app": gpu_program(600, standby=1, slabs=False)})
     assert "needs 600.0 MiB" in wait_for(lambda: server.events("spare_failed"), "the refusal")[0]["message"]
     plan = plan_in(server.cli("check", "-c", tmp_path / "stoker.toml", "--json", env=os.environ | fake_host.env))
     assert "needs 1.2 GiB, and the GPU has 1.0 GiB" in plan["standby"]["reason"]

@@ -272,13 +272,6 @@ def test_a_program_is_not_moved_where_it_cannot_go(on_fake_gpus, gpu_program):
     assert "once others are parked" in server.cli("drain", 0, expect=1).stderr
 
 
-def test_a_gpu_that_a_program_has_among_its_devices_is_not_drained(on_fake_gpus, gpu_program):
-    keys = gpu_program(devices=[0, 1], device="auto")
-    server = on_fake_gpus({"app": keys}, 2)
-    server.wait()
-    assert "`devices` key" in server.cli("drain", 1, expect=1).stderr
-
-
 def test_a_worker_whose_gpu_disappears_comes_back_on_another(on_fake_gpus, fake_host, gpu_program):
     server = on_fake_gpus({"app": gpu_program(8, 20), "other": gpu_program(device="cuda:2", path_prefix="/other")}, 3)
     pid = server.wait(name="app")

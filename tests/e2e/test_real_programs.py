@@ -1,12 +1,15 @@
 """Process trees, PyTorch and servers that nobody here wrote, each restored by CRIU after a kill."""
 
+import json
 import os
+import statistics
 import sys
 from pathlib import Path
 
 import pytest
 import tomllib
 from support.paths import BUILD, ROOT, SMOLLM
+from support.ranks import ranks_of
 from support.server import wait_for, write_config
 
 EXAMPLES = ROOT / "examples"
@@ -41,6 +44,82 @@ def test_the_transformers_examples(start, tmp_path, name):
     assert server.kill_worker()["route"] == "snapshot"
     assert server.text(**FRANCE) == answer
     assert [region["name"] for region in server.worker()["regions"]] == (["weights"] if name == "regions.toml" else [])
+
+
+def tensor_parallel(start, tmp_path, **keys):
+    server = example(start, tmp_path, "tensor_parallel.toml", **keys)
+    server.wait(standby=keys.get("standby", 0))
+    return server
+
+
+def embedding(server, text="The capital of France is"):
+    response = server.http.post("/embed", json={"text": text})
+    assert response.status_code == 200, response.text
+    return response.json()["embedding"]
+
+
+def kill_rank(server, index):
+    (pid,) = server.pids()
+    ranks_of(pid)[index].kill()
+    return server.recovery_from(pid)
+
+
+@pytest.mark.slow
+def test_the_tensor_parallel_example_on_gloo(start, tmp_path):
+    command = tomllib.loads((EXAMPLES / "tensor_parallel.toml").read_text())["workers"]["parallel"]["command"]
+    command[command.index("--ranks") + 1] = "1"
+    alone = tensor_parallel(start, tmp_path, device="cpu", command=command, recovery=["cold"])
+    unsplit = embedding(alone)
+    assert embedding(alone, "Another text") != unsplit
+    for body in ["[", "[]", '{"text": 1}', json.dumps({"text": "x" * 65}), r'{"text": "\ud800"}']:
+        assert alone.http.post("/embed", content=body).status_code == 400
+    alone.close()
+
+    first = tensor_parallel(start, tmp_path, device="cpu", standby=1)
+    answer = embedding(first)
+    assert answer == pytest.approx(unsplit, rel=1e-3, abs=1e-5)
+    for rank in (0, 1):
+        first.wait(standby=1)
+        assert kill_rank(first, rank)["route"] == "standby" and embedding(first) == answer
+    first.cli("park", "parallel")
+    assert embedding(first) == answer and first.get("/timing")["all_reduce_ms"] > 0
+    first.close()
+    second = tensor_parallel(start, tmp_path, device="cpu")
+    assert second.worker()["last_recovery"]["route"] == "snapshot"
+    assert kill_rank(second, 1)["route"] == "snapshot" and embedding(second) == answer
+
+
+@pytest.mark.gpu
+@pytest.mark.whole_gpu
+@pytest.mark.timeout(900)
+def test_the_tensor_parallel_example_on_nccl(start, tmp_path):
+    """`pytest -s` shows the times."""
+    if pytest.importorskip("torch").cuda.device_count() < 2:
+        pytest.skip("NCCL's ranks can be restored only if they have a GPU each")
+    keys = {"recovery": ["snapshot"]}
+
+    def all_reduce_ms(server):
+        return min(server.get("/timing")["all_reduce_ms"] for _ in range(3))
+
+    cold = tensor_parallel(start, tmp_path, **keys | {"recovery": ["cold"]})
+    answer, cold_ms = embedding(cold), all_reduce_ms(cold)
+    cold.close()
+
+    first = tensor_parallel(start, tmp_path, **keys)
+    assert first.snapshots() and first.worker()["snapshot"], first.log()
+    times = []
+    for kill in range(20):
+        recovery = kill_rank(first, kill % 2)
+        assert recovery["route"] == "snapshot" and embedding(first) == answer, first.log()
+        times.append(recovery["ms"])
+    print(f"recovery: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
+    print(f"all-reduce: {cold_ms:.3f} ms after a cold start, {all_reduce_ms(first):.3f} ms after a restore")
+    first.cli("park", "parallel")
+    assert embedding(first) == answer and first.worker()["last_recovery"]["route"] == "parked"
+    wait_for(lambda: first.snapshots()[0]["region_bytes"], "the baseline's file")
+    first.close()
+    second = tensor_parallel(start, tmp_path, **keys)
+    assert second.worker()["last_recovery"]["route"] == "snapshot" and embedding(second) == answer
 
 
 @pytest.mark.slow

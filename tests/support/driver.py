@@ -77,5 +77,13 @@ class FakeHost:
         return f"GPU-face0203-0405-0607-0809-0a0b0c0d{host:02x}{index:02x}"
 
     def used_mib(self, index=0):
+        return self.used_mib_of([index])[0]
+
+    def used_mib_of(self, indexes):
         with DriverShell(self.env) as driver:
-            return self.IDLE_MIB - (int(driver.call("free", self.uuid(index))) >> 20)
+            return [self.IDLE_MIB - (int(driver.call("free", self.uuid(index))) >> 20) for index in indexes]
+
+    def take(self, *mib):
+        """Other programs have that much of each GPU from now on."""
+        (self.faults / "taken.new").write_text(" ".join(map(str, mib)))
+        (self.faults / "taken.new").rename(self.faults / "taken")

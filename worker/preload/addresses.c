@@ -4,6 +4,7 @@
 // another. The program still believes that it has the old one, so its connections are redirected here. The init does
 // the same, more slowly, for calls that bypass the C library.
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -30,6 +31,25 @@ int connect(int fd, __CONST_SOCKADDR_ARG target, socklen_t length) {
                                : syscall(SYS_connect, by_library(fd), target.__sockaddr__, length);
   pthread_setcanceltype(cancellation, NULL);
   return result;
+}
+
+static ssize_t (*next_sendmsg)(int, const struct msghdr*, int);
+
+// Another library's constructor may send before this one has run.
+__attribute__((constructor)) static void find_next_sendmsg(void) {
+  if (next_sendmsg == NULL) next_sendmsg = dlsym(RTLD_NEXT, "sendmsg");
+}
+
+// NCCL's ranks ask each other for GPU memory by datagrams, and must not be given another copy's.
+ssize_t sendmsg(int fd, const struct msghdr* message, int flags) {
+  find_next_sendmsg();
+  const struct sockaddr* to = message != NULL && message->msg_namelen > sizeof(sa_family_t) ? message->msg_name : NULL;
+  if (to == NULL || to->sa_family != AF_UNIX) return next_sendmsg(fd, message, flags);
+  struct sockaddr_un moved;
+  struct msghdr redirected = *message;
+  redirected.msg_name = &moved;
+  redirected.msg_namelen = find_moved_address(to, message->msg_namelen, &moved);
+  return next_sendmsg(fd, redirected.msg_namelen > 0 ? &redirected : message, flags);
 }
 
 // A copy's temporary files are mounted from its private /dev/shm, and a mount point cannot be removed.

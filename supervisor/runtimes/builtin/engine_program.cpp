@@ -150,9 +150,10 @@ Task<> EngineProgram::load() {
   };
   Reservation reservation;
   if (!needless() && context_.host.config.workers.size() > 1) {
-    const Footprint needed = footprint(context_.place());
+    const Footprint needed = footprint_on(0);
     const uint64_t missing = needed.regions - std::min(needed.regions, memory_->placement->resident_bytes());
-    reservation = co_await make_room(missing + needed.replicas);
+    const DeviceBytes wanted{{missing + needed.replicas}};
+    reservation = co_await make_room(wanted);
   }
   if (needless()) co_return;
   regions.expect();
@@ -195,7 +196,7 @@ const std::shared_ptr<PageLedger>& EngineProgram::ledger_of(EngineMemory& memory
   return memory.ledger;
 }
 
-Program::Footprint EngineProgram::footprint(const Place& place) const {
+Program::Footprint EngineProgram::footprint(const Place& place, size_t /*device*/) const {
   if (model_.page_bytes == 0) return {};
   const uint64_t configured = context_.config.engine.kv_cache_bytes;
   const uint64_t pages = configured != 0
@@ -215,8 +216,8 @@ std::vector<Extent> EngineProgram::used_parts(const RegionHandle& region) const 
   return parts;
 }
 
-std::string EngineProgram::why_no_move(const Place& target) const {
-  return target.gpu && !built_with_cuda() ? "this Stoker was built without the CUDA toolkit" : "";
+std::string EngineProgram::why_no_move(const Devices& targets) const {
+  return targets.front().gpu && !built_with_cuda() ? "this Stoker was built without the CUDA toolkit" : "";
 }
 
 std::unique_ptr<LiveMove> EngineProgram::begin_live_move(const std::shared_ptr<Placement>& target) {

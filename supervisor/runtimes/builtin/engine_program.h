@@ -33,9 +33,9 @@ class EngineProgram : public Program {
   void save(SnapshotInfo& info) const override { info.tuning = memory_->setup.tuning; }
   void adopt(const SnapshotInfo& info) override { memory_->setup.tuning = info.tuning; }
   TuningFile tuning() const override;
-  Footprint footprint(const Place& place) const override;
+  Footprint footprint(const Place& place, size_t device) const override;
   std::vector<Extent> used_parts(const RegionHandle& region) const override;
-  std::string why_no_move(const Place& target) const override;
+  std::string why_no_move(const Devices& targets) const override;
   std::unique_ptr<LiveMove> begin_live_move(const std::shared_ptr<Placement>& target) override;
   bool is_cache(const std::string& region) const override { return region == kKvRegion; }
   void shrink_cache(uint64_t bytes) override { ledger_of(*memory_)->shrink(bytes / model_.page_bytes); }

@@ -44,6 +44,7 @@ std::map<std::string, std::string> CommandInstance::environment() const {
       context().host.driver.known_gpus().size() > 1) {
     env[kVisibleDevices] = join(program_.gpus_to_show(), ",");
   }
+  for (const RankSetting& setting : program_.rank_settings()) env[setting.variable] = setting.value;
   for (const auto& [name, value] : command().env) env[name] = port_.substitute(value);
   return env;
 }
@@ -53,11 +54,16 @@ std::vector<std::string> CommandInstance::visible_gpus() const {
 }
 
 // What is free, plus what the regions hold: its fall over a start is what the instance itself took.
-Task<int64_t> CommandInstance::unclaimed_gpu_bytes() {
-  auto bytes = static_cast<int64_t>(co_await program_.free_gpu_bytes());
+Task<DeviceBytes> CommandInstance::unclaimed_gpu_bytes() {
+  DeviceBytes bytes;
+  const Devices devices = context().gpu() ? context().devices() : Devices();
+  for (const Place& place : devices) {
+    const std::optional<uint64_t> free = co_await context().host.budget.free_bytes(place);
+    bytes.each.push_back(free.value_or(0));
+  }
   for (const RegionStore* store : {&context().placement->regions, &context().host.shared_regions}) {
     for (const auto& [name, region] : store->regions()) {
-      if (region.device != "cpu") bytes += static_cast<int64_t>(region.bytes);
+      if (region.device != "cpu") bytes.add(0, region.bytes);
     }
   }
   co_return bytes;
@@ -67,7 +73,8 @@ Task<> CommandInstance::before_start() {
   if (context().uses_slabs()) co_await context().instances.until_dead_are_gone();
   co_await context().placement->free_slabs.free_all();
   co_await program_.require_room(program_.gpu_bytes_);
-  if (program_.gpu_bytes_ != 0) co_return;
+  program_.note_cold_start();
+  if (program_.gpu_bytes_.total() != 0) co_return;
   others_at_start_ = bytes_of_others();
   unclaimed_at_start_ = co_await unclaimed_gpu_bytes();
 }
@@ -82,12 +89,20 @@ std::optional<uint64_t> CommandInstance::bytes_of_others() const {
 
 // The fall in free memory is exact unless other workers came or went meanwhile. The driver's figure for the processes
 // may count the regions that they created, and is missing in some containers. 0 if neither will do.
-Task<uint64_t> CommandInstance::measure_gpu_bytes() {
-  const int64_t unclaimed = co_await unclaimed_gpu_bytes();
-  if (others_at_start_ && others_at_start_ == bytes_of_others())
-    co_return std::max<int64_t>(unclaimed_at_start_ - unclaimed, 0);
-  const uint64_t bytes = co_await context().host.driver.process_bytes(placement().place().gpu_uuid(), pids());
-  co_return bytes > placement().resident_bytes() ? bytes - placement().resident_bytes() : bytes;
+Task<DeviceBytes> CommandInstance::measure_gpu_bytes() {
+  const DeviceBytes unclaimed = co_await unclaimed_gpu_bytes();
+  const bool undisturbed = others_at_start_ && others_at_start_ == bytes_of_others();
+  const Devices devices = placement().devices;
+  DeviceBytes measured;
+  for (size_t device = 0; device < devices.size(); ++device) {
+    uint64_t bytes = unclaimed_at_start_[device] - std::min(unclaimed_at_start_[device], unclaimed[device]);
+    if (!undisturbed) {
+      bytes = co_await context().host.driver.process_bytes(devices[device].gpu_uuid(), pids());
+      if (bytes > placement().resident_bytes(device)) bytes -= placement().resident_bytes(device);
+    }
+    measured.add(device, bytes);
+  }
+  co_return measured;
 }
 
 Launch CommandInstance::prepare_launch() {
@@ -96,6 +111,7 @@ Launch CommandInstance::prepare_launch() {
   launch.watched = is_watched(context().config);
   launch.copyable = may_be_snapshotted(context().config);
   launch.slabs = context().uses_slabs();
+  if (launch.slabs && context().has_gpu_ranks()) launch.env[kRanksVariable] = join(uuids_of(placement().devices), ",");
   add_plugin(command(), launch.env);
   for (const std::string& argument : command().argv) launch.argv.push_back(port_.substitute(argument));
   if (command().ready.kind == Readiness::Kind::kNotify) {
@@ -140,7 +156,8 @@ Task<> CommandInstance::until_warm() {
   co_await until_answering();
   while (library() == Library::kWarmingUp) co_await changed_.wait();
   for (const HttpRequest& request : command().warmup) co_await call(request, "the warm-up request");
-  if (program_.gpu_bytes_ == 0 && placement().place().gpu) program_.gpu_bytes_ = co_await measure_gpu_bytes();
+  program_.fruitless_starts_ = -1;
+  if (program_.gpu_bytes_.total() == 0 && placement().place().gpu) program_.gpu_bytes_ = co_await measure_gpu_bytes();
 }
 
 Task<> CommandInstance::until_notified() {
@@ -225,27 +242,44 @@ Task<std::string> CommandInstance::canary() {
   co_return to_text(answer.at(pointer));
 }
 
+uint64_t CommandInstance::usual_checkpoint_bytes(size_t device) const {
+  const uint64_t all = program_.gpu_bytes_[device];
+  return baseline ? all - std::min(all, context().slab_bytes[device]) : all;
+}
+
 // Its hooks may have freed memory, or its requests have taken more. The driver's figure for the processes may still
 // count what they have detached, and is missing in some containers; what is in use on the whole card is a bound even
 // there.
-Task<> CommandInstance::before_checkpoint() {
-  const Place place = placement().place();
-  if (!place.gpu) co_return;
-  const uint64_t detached = slab_bytes() + placement().resident_bytes();
+Task<uint64_t> CommandInstance::estimate_checkpoint_bytes(size_t device) {
+  const Place place = placement().devices.at(device);
+  const uint64_t detached = slab_bytes()[device] + placement().resident_bytes(device);
   const uint64_t reported = co_await context().host.driver.process_bytes(place.gpu_uuid(), pids());
   const std::optional<uint64_t> free = co_await context().host.budget.free_bytes(place);
-  checkpoint_bytes = reported == 0 ? usual_checkpoint_bytes() : reported;
-  if (reported > detached) checkpoint_bytes = std::clamp(usual_checkpoint_bytes(), reported - detached, reported);
+  uint64_t bytes = reported == 0 ? usual_checkpoint_bytes(device) : reported;
+  if (reported > detached) bytes = std::clamp(usual_checkpoint_bytes(device), reported - detached, reported);
   if (free && *free + detached < place.gpu->total_bytes)
-    checkpoint_bytes = std::min(checkpoint_bytes, place.gpu->total_bytes - *free - detached);
-  if (const uint64_t available = available_host_bytes(); checkpoint_bytes > available) {
-    throw Declined(formatted("its checkpoint needs {} of RAM, and {} is available", format_bytes(checkpoint_bytes),
-                             format_bytes(available)));
+    bytes = std::min(bytes, place.gpu->total_bytes - *free - detached);
+  co_return bytes;
+}
+
+Task<> CommandInstance::before_checkpoint() {
+  if (!placement().place().gpu) co_return;
+  checkpoint_bytes = {};
+  for (size_t device = 0; device < placement().devices.size(); ++device) {
+    const uint64_t bytes = co_await estimate_checkpoint_bytes(device);
+    checkpoint_bytes.add(device, bytes);
+  }
+  if (const uint64_t available = available_host_bytes(); checkpoint_bytes.total() > available) {
+    throw Declined(formatted("its checkpoint needs {} of RAM, and {} is available",
+                             format_bytes(checkpoint_bytes.total()), format_bytes(available)));
   }
 }
 
 Task<> CommandInstance::before_resume() {
-  return program_.require_room(is_checkpointed() ? std::max(checkpoint_bytes, usual_checkpoint_bytes()) : 0);
+  DeviceBytes needed;
+  for (size_t device = 0; is_checkpointed() && device < context().devices().size(); ++device)
+    needed.add(device, std::max(checkpoint_bytes[device], usual_checkpoint_bytes(device)));
+  return program_.require_room(needed);
 }
 
 // A used KV cache may be larger than the host's RAM.
@@ -275,10 +309,15 @@ Task<std::vector<pid_t>> CommandInstance::find_gpu_processes() {
 
 Task<std::string> CommandInstance::why_no_checkpoint() {
   if (requests_ > 0) co_return "some of its requests have not ended";
-  if (command().devices.size() > 1) co_return "it uses several GPUs, and a checkpoint would hang on their communicator";
   if (!placement().place().gpu) co_return "";
   if (const std::string& why = context().host.driver.why_no_checkpoint(); !why.empty()) co_return why;
-  co_return co_await find_checkpoint_hazard(pids());
+  if (!has_ranks(command())) co_return co_await find_checkpoint_hazard(pids());
+  if (const std::string why = why_no_checkpoint_of_ranks(command()); !why.empty()) co_return why;
+  if (!context().uses_slabs()) co_return "it has several ranks, and has had to give up its slabs";
+  if (library() != Library::kUnused) co_return "it has several ranks, and uses the worker library";
+  const std::string hazard = co_await find_checkpoint_hazard(pids(), true);
+  if (!hazard.empty()) co_return hazard;
+  co_return co_await why_slabs_cannot_detach();
 }
 
 // A restore closes connections to the outside. HTTP clients expect that, and a hook may be there to connect again.

@@ -49,7 +49,8 @@ class CommandInstance : public ProcessInstance {
   const CommandConfig& command() const { return program_.command(); }
   std::map<std::string, std::string> environment() const;
   // By what was measured when the first instance was warm.
-  uint64_t usual_checkpoint_bytes() const { return baseline ? program_.bytes_outside_slabs() : program_.gpu_bytes_; }
+  uint64_t usual_checkpoint_bytes(size_t device) const;
+  Task<uint64_t> estimate_checkpoint_bytes(size_t device);
   Task<> until_notified();
   Task<> until_answering();
   Task<HttpResponse> call(HttpRequest request, std::string purpose);
@@ -57,9 +58,9 @@ class CommandInstance : public ProcessInstance {
   void begin_probing();
   Task<> probe_liveness();
   Task<> watch_for_hang();
-  Task<int64_t> unclaimed_gpu_bytes();
+  Task<DeviceBytes> unclaimed_gpu_bytes();
   std::optional<uint64_t> bytes_of_others() const;
-  Task<uint64_t> measure_gpu_bytes();
+  Task<DeviceBytes> measure_gpu_bytes();
 
   CommandProgram& program_;
   Port port_;
@@ -68,7 +69,7 @@ class CommandInstance : public ProcessInstance {
   UniqueFd notify_socket_;
   bool logged_ready_ = false;
   bool is_copy_ = false;  // of a snapshot, and yet to be reseeded
-  int64_t unclaimed_at_start_ = 0;
+  DeviceBytes unclaimed_at_start_;
   std::optional<uint64_t> others_at_start_;
   bool restored_ = false;
   bool was_given_state_ = false;

@@ -33,28 +33,31 @@ std::string digest_of_preparation(const CommandConfig& command) {
 
 }  // namespace
 
-// The program sees its own GPU first, and then the others of that type, as a move between them needs.
+// The program sees its own GPUs first, and then the others of that type, as a move between them needs.
 std::vector<std::string> CommandProgram::gpus_to_show() const {
-  const std::vector<Gpu>& gpus = context_.host.driver.known_gpus();
-  std::vector<std::string> uuids;
-  for (const int index : command().devices) {
-    if (std::cmp_greater_equal(index, gpus.size())) {
-      fail_input("`devices` names GPU {}, but this host has {}", index, gpus.size());
-    }
-    uuids.push_back(gpus[index].uuid);
-  }
-  if (!uuids.empty() || !context_.gpu()) return uuids;
-  uuids.push_back(context_.gpu()->uuid);
-  for (const Gpu& gpu : gpus) {
-    if (gpu.name == context_.gpu()->name && gpu.uuid != uuids.front()) uuids.push_back(gpu.uuid);
+  std::vector<std::string> uuids = uuids_of(context_.devices());
+  if (uuids.empty() || sees_only_own_gpus(command())) return uuids;
+  for (const Gpu& gpu : context_.host.driver.known_gpus()) {
+    if (gpu.name == context_.gpu()->name && std::ranges::count(uuids, gpu.uuid) == 0) uuids.push_back(gpu.uuid);
   }
   return uuids;
 }
 
-std::string CommandProgram::why_no_move(const Place& target) const {
-  if (!command().devices.empty()) return "its `devices` key names its GPUs";
+std::vector<RankSetting> CommandProgram::rank_settings() const {
+  const bool checkpointed = may_be_snapshotted(context_.config) || context_.config.parked > 0;
+  return context_.has_gpu_ranks() && context_.uses_slabs() && checkpointed ? settings_for_ranks(command())
+                                                                           : std::vector<RankSetting>();
+}
+
+bool CommandProgram::must_start_anew_on(const Devices& targets) const {
+  const auto is_own = [this](const Place& target) { return index_of(target, context_.devices()).has_value(); };
+  return sees_only_own_gpus(command()) && !std::ranges::all_of(targets, is_own);
+}
+
+std::string CommandProgram::why_no_move(const Devices& targets) const {
   if (context_.gpu() && command().env.contains(kVisibleDevices)) return formatted("its `env` sets {}", kVisibleDevices);
-  if (!target.same_type(context_.place())) return "a command moves only between devices of one type";
+  if (!std::ranges::equal(targets, context_.devices(), &Place::same_type))
+    return "a command moves only between devices of one type";
   for (const auto& [name, region] : context_.host.shared_regions.regions()) {
     const auto uses_it = [&name](const auto& instance) { return processes_of(*instance).uses_region(name); };
     if (region.device != "cpu" && std::ranges::any_of(context_.instances.all(), uses_it)) {
@@ -80,7 +83,7 @@ void CommandProgram::recall_fitness_for_slabs() {
 // The snapshot's identity names the slabs, so the next instance starts cold.
 void CommandProgram::give_up_slabs(std::string_view call) {
   context_.unfit_for_slabs = true;
-  context_.slab_bytes = 0;
+  context_.slab_bytes = {};
   context_.host.events.record(context_.config.name, "slabs_given_up", LogLevel::kWarning,
                               formatted("it calls {}, which slabs cannot serve; starting it again without them", call));
   for (const auto& instance : context_.instances.all()) {
@@ -95,13 +98,25 @@ void CommandProgram::give_up_slabs(std::string_view call) {
   }
 }
 
+// Ranks may use the GPU in ways that the library gets wrong. So if they have never got warm, every third try is
+// without.
+void CommandProgram::note_cold_start() {
+  constexpr int kTriesInARound = 3;
+  if (fruitless_starts_ < 0 || !context_.has_gpu_ranks()) return;
+  if (fruitless_starts_ == kTriesInARound) {
+    fruitless_starts_ = 0;
+    context_.unfit_for_slabs = false;
+    recall_fitness_for_slabs();
+  }
+  if (!context_.uses_slabs() || ++fruitless_starts_ < kTriesInARound) return;
+  context_.unfit_for_slabs = true;
+  context_.host.events.record(context_.config.name, "slabs_given_up", LogLevel::kWarning,
+                              "its ranks have twice failed to start with slabs; trying without them");
+}
+
 Task<> CommandProgram::prepare() {
   recall_fitness_for_slabs();
   co_await choose_device(true);
-  std::vector<Place> named;
-  for (const std::string& uuid : command().devices.empty() ? std::vector<std::string>() : gpus_to_show())
-    named.push_back(co_await find_place(context_.host.driver, context_.host.config, uuid));
-  if (!named.empty()) context_.placement->devices = named;
   Task<std::vector<fs::path>> listing = in_thread([config = command()] { return program_files(config); });
   files_ = co_await listing;
 }
@@ -126,37 +141,58 @@ std::shared_ptr<ProcessInstance> CommandProgram::make_instance(Instance::Role ro
   return std::make_shared<CommandInstance>(context_, role, *this);
 }
 
-Program::Footprint CommandProgram::footprint(const Place& /*place*/) const {
-  const uint64_t regions = context_.placement->resident_bytes() + context_.placement->parked.evicted_bytes();
-  return {.regions = regions, .instance = gpu_bytes_, .replicas = gpu_bytes_ * context_.config.replicas};
+void CommandProgram::save(SnapshotInfo& info) const {
+  const Devices& devices = context_.devices();
+  info.gpu_bytes = gpu_bytes_.total();
+  for (size_t device = 0; devices.size() > 1 && device < devices.size(); ++device)
+    info.gpus.push_back({devices[device].gpu_uuid(), gpu_bytes_[device]});
 }
 
-Task<uint64_t> CommandProgram::free_gpu_bytes() {
-  if (!context_.gpu()) co_return 0;
-  const std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(context_.place());
-  co_return free.value_or(0);
+void CommandProgram::adopt(const SnapshotInfo& info) {
+  gpu_bytes_ = {};
+  for (const GpuShare& gpu : info.gpus) gpu_bytes_.each.push_back(gpu.bytes);
+  if (info.gpus.empty()) gpu_bytes_.each.push_back(info.gpu_bytes);
+  fruitless_starts_ = -1;  // it has got warm before
+}
+
+Program::Footprint CommandProgram::footprint(const Place& /*place*/, size_t device) const {
+  const uint64_t regions = context_.placement->resident_bytes(device) + context_.placement->evicted_bytes(device);
+  return {
+      .regions = regions, .instance = gpu_bytes_[device], .replicas = gpu_bytes_[device] * context_.config.replicas};
 }
 
 // A restore that runs out of GPU memory cannot be tried again, so it is not begun without room.
-Task<> CommandProgram::require_room(uint64_t bytes) {
-  if (bytes == 0) co_return;
-  std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(context_.place());
-  if (free.value_or(bytes) >= bytes) co_return;
-  co_await context_.instances.until_dead_are_gone();
-  free = co_await context_.host.budget.free_bytes_soon(context_.place(), bytes);
-  if (free.value_or(bytes) >= bytes) co_return;
-  throw NoRoom(formatted("it needs {} of GPU memory, and {} has {} free", format_bytes(bytes), context_.device(),
-                         format_bytes(*free)));
+Task<> CommandProgram::require_room(DeviceBytes wanted) {
+  const Devices devices = context_.devices();
+  for (size_t device = 0; device < devices.size(); ++device) {
+    const uint64_t bytes = wanted[device];
+    if (bytes == 0) continue;
+    std::optional<uint64_t> free = co_await context_.host.budget.free_bytes(devices[device]);
+    if (free.value_or(bytes) >= bytes) continue;
+    co_await context_.instances.until_dead_are_gone();
+    free = co_await context_.host.budget.free_bytes_soon(devices[device], bytes);
+    if (free.value_or(bytes) >= bytes) continue;
+    throw NoRoom(formatted("it needs {} of GPU memory, and {} has {} free", format_bytes(bytes), devices[device].name(),
+                           format_bytes(*free)));
+  }
 }
 
-void CommandProgram::describe(Json& status) const { status["command"] = command().argv; }
+void CommandProgram::describe(Json& status) const {
+  status["command"] = command().argv;
+  for (const RankSetting& setting : rank_settings()) {
+    if (!setting.switches_off.empty()) status["switched_off"].push_back(setting.switches_off);
+  }
+}
 
-Json CommandProgram::serialize() const { return {{"files", files_}, {"gpu_bytes", gpu_bytes_}}; }
+Json CommandProgram::serialize() const {
+  return {{"files", files_}, {"gpu_bytes", gpu_bytes_.each}, {"unfit_for_slabs", context_.unfit_for_slabs}};
+}
 
 void CommandProgram::inherit(const Json& saved) {
   saved.at("files").get_to(files_);
-  gpu_bytes_ = saved.at("gpu_bytes");
-  recall_fitness_for_slabs();
+  saved.at("gpu_bytes").get_to(gpu_bytes_.each);
+  context_.unfit_for_slabs = saved.at("unfit_for_slabs");
+  fruitless_starts_ = -1;
 }
 
 }  // namespace stoker

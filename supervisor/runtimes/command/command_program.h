@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "supervisor/instance/program.h"
+#include "supervisor/runtimes/command/ranks.h"
 
 namespace stoker {
 
@@ -23,10 +24,11 @@ class CommandProgram : public Program {
   std::vector<fs::path> files() const override { return files_; }
   std::shared_ptr<ProcessInstance> make_instance(Instance::Role role) override;
   Identity identity() const override;
-  void save(SnapshotInfo& info) const override { info.gpu_bytes = gpu_bytes_; }
-  void adopt(const SnapshotInfo& info) override { gpu_bytes_ = info.gpu_bytes; }
-  Footprint footprint(const Place& place) const override;
-  std::string why_no_move(const Place& target) const override;
+  void save(SnapshotInfo& info) const override;
+  void adopt(const SnapshotInfo& info) override;
+  Footprint footprint(const Place& place, size_t device) const override;
+  std::string why_no_move(const Devices& targets) const override;
+  bool must_start_anew_on(const Devices& targets) const override;
   void describe(Json& status) const override;
   Json serialize() const override;
   void inherit(const Json& saved) override;
@@ -35,16 +37,16 @@ class CommandProgram : public Program {
   friend class CommandInstance;
 
   const CommandConfig& command() const { return context_.config.command.value(); }
-  Task<uint64_t> free_gpu_bytes();  // 0 if the driver cannot tell
-  Task<> require_room(uint64_t bytes);
-  // What the driver's checkpoint holds of an instance's GPU memory.
-  uint64_t bytes_outside_slabs() const { return gpu_bytes_ - std::min(gpu_bytes_, context_.slab_bytes); }
+  Task<> require_room(DeviceBytes wanted);
   std::vector<std::string> gpus_to_show() const;
+  std::vector<RankSetting> rank_settings() const;
+  void note_cold_start();
   void recall_fitness_for_slabs();
   void give_up_slabs(std::string_view call);
 
   std::vector<fs::path> files_;
-  uint64_t gpu_bytes_ = 0;  // that a warm instance holds beyond the regions, once measured
+  DeviceBytes gpu_bytes_;     // that a warm instance holds beyond the regions, once measured
+  int fruitless_starts_ = 0;  // of ranks with slabs, before any has got warm; -1 afterwards
 };
 
 }  // namespace stoker

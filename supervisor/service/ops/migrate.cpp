@@ -68,18 +68,26 @@ Task<Json> migrate(Service& service, std::vector<std::string> devices, bool forc
   try {
     const std::unique_ptr<Move> move = co_await service.current->memory().plan_move(devices, force);
     Json details = co_await move_version(service, *move, attempt);
-    const std::string message =
-        formatted("moved from {} to {}", details["from"].get<std::string>(), details["to"].get<std::string>());
     details.update(to_json(attempt.phases));
-    ++service.state.history.counts["migrations"];
-    service.surroundings.record("migrated", LogLevel::kInfo, message, details);
+    record_move(service, details);
     co_return Json();
   } catch (const Error& error) {
-    const std::string message =
-        formatted("cannot move {} to {}: {}", service.config.name, join(devices, ", "), error.what());
-    service.surroundings.record("migration_failed", LogLevel::kWarning, message, Json::object());
-    throw Error(message, error.kind());
+    throw record_failed_move(service, devices, error);
   }
+}
+
+void record_move(Service& service, const Json& details) {
+  const std::string message =
+      formatted("moved from {} to {}", details["from"].get<std::string>(), details["to"].get<std::string>());
+  ++service.state.history.counts["migrations"];
+  service.surroundings.record("migrated", LogLevel::kInfo, message, details);
+}
+
+Error record_failed_move(Service& service, const std::vector<std::string>& devices, const Error& error) {
+  const std::string message =
+      formatted("cannot move {} to {}: {}", service.config.name, join(devices, ","), error.what());
+  service.surroundings.record("migration_failed", LogLevel::kWarning, message, Json::object());
+  return Error(message, error.kind());
 }
 
 }  // namespace stoker

@@ -39,6 +39,9 @@ Task<> wake(Service& service);
 
 // migrate.cpp
 Task<Json> migrate(Service& service, std::vector<std::string> devices, bool force);
+// `details` has "from" and "to". The second gives the Error to throw.
+void record_move(Service& service, const Json& details);
+Error record_failed_move(Service& service, const std::vector<std::string>& devices, const Error& error);
 
 // snapshot.cpp
 Task<Json> create_snapshot(Service& service);

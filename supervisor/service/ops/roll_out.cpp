@@ -158,7 +158,8 @@ Task<> replace_replicas(Service& service, const Rollout& rollout) {
     co_return service.adopt(rollout.config);
   }
   const std::string changed = co_await service.current->routes().changed_file();
-  const bool unchanged = changed.empty() && same_program(service.config, rollout.config) && !rollout.cold;
+  const bool unchanged =
+      changed.empty() && same_program(service.config, rollout.config) && !rollout.cold && rollout.devices.empty();
   if (unchanged && !rollout.replace) co_return service.adopt(rollout.config);
 
   const Finally undo([&service] {
@@ -172,6 +173,7 @@ Task<> replace_replicas(Service& service, const Rollout& rollout) {
       unchanged && !stuck && (service.current->routes().knows_its_files() || !rollout.snapshot.empty());
   if (!same_version) {
     service.candidate = service.make_version(rollout.config);
+    if (!rollout.devices.empty()) service.candidate->moved_to = rollout.devices;
     if (rollout.cold) service.candidate->snapshots_from = WallClock::now();
     co_await service.candidate->routes().prepare();
   } else {
@@ -209,6 +211,7 @@ Task<Json> roll_out(Service& service, Rollout rollout) {
     co_await replace_replicas(service, rollout);
     co_return Json();
   } catch (const Error& error) {
+    if (!rollout.devices.empty()) throw;  // the move reports it
     const std::string& name = service.config.name;
     const std::string message = rollout.config == service.config
                                     ? formatted("cannot restart {}: {}", name, error.what())

@@ -1,6 +1,6 @@
 // Lets a test drive a Driver. Each line of input starts a call, and each call prints one line when it ends:
 //
-//   TAG gpus | TAG free UUID | TAG find|checkpoint|restore|hazards TIMEOUT_MS PID... | TAG cancel
+//   TAG gpus | TAG free UUID | TAG find|checkpoint|restore|hazards|hazards-of-ranks TIMEOUT_MS PID... | TAG cancel
 //   TAG ok RESULT | TAG error MESSAGE
 
 #include <unistd.h>
@@ -39,7 +39,7 @@ Task<std::string> perform(Driver& driver, std::string verb, std::istream& argume
   std::string result;
   if (verb == "checkpoint") co_await driver.checkpoint(pids, timeout);
   if (verb == "restore") co_await driver.restore(pids, timeout);
-  if (verb == "hazards") result = co_await find_checkpoint_hazard(pids);
+  if (verb.starts_with("hazards")) result = co_await find_checkpoint_hazard(pids, verb == "hazards-of-ranks");
   if (verb == "find") {
     const std::vector<pid_t> found = co_await driver.cuda_processes(pids, timeout);
     for (const pid_t pid : found) result += formatted("{} ", pid);

@@ -71,6 +71,20 @@ def test_the_process_and_the_cause_are_named(driver, start, code, cause):
     assert driver.on("hazards", bystander, process).startswith(f"process {process.pid} (eng\\nine) {cause}")
 
 
+def test_ranks_may_have_a_communicator_but_no_infiniband(driver, start):
+    process = start(ORDINARY_TRACES + "held.append(bind('tmp/nccl-socket-0'))")
+    assert driver.on("hazards-of-ranks", process) == ""
+    process.run("os.mkdir('dev/infiniband'); held.append(open('dev/infiniband/uverbs0', 'w'))")
+    assert "NCCL_IB_DISABLE=1" in driver.on("hazards-of-ranks", process)
+
+
+def test_nccl_ranks_must_have_a_gpu_each(driver, start):
+    process = start(ORDINARY_TRACES, NCCL_MULTI_RANK_GPU_ENABLE="1")
+    assert driver.on("hazards-of-ranks", process) == ""
+    process.run("held.append(bind('tmp/nccl-socket-0'))")
+    assert "cannot be interrupted" in driver.on("hazards-of-ranks", process)
+
+
 def test_the_environment_matters_only_in_a_process_that_uses_cuda(driver, start):
     process = start("pass", CUDA_VISIBLE_DEVICES="MIG-1234")
     assert driver.on("hazards", process) == ""

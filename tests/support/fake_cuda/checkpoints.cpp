@@ -36,8 +36,9 @@ template <typename Action>
 cu::Result with_process(const char* call, pid_t pid, Action action) {
   const Mapping mapping = state_of(pid);
   if (mapping.size() == 0) return cu::kNotInitialized;
-  if (const cu::Result fault = injected(call, pid)) return fault;
-  return action(*reinterpret_cast<Process*>(mapping.data()));
+  Process& process = *reinterpret_cast<Process*>(mapping.data());
+  if (const cu::Result fault = injected(call, pid, &process)) return fault;
+  return action(process);
 }
 
 cu::Result change(Process& process, State from, State to) {
@@ -65,6 +66,27 @@ std::vector<GpuId> remap(const Process& process, std::span<const cu::UuidPair> p
   return targets;
 }
 
+cu::Result injected_once(const fs::path& path, std::string_view call, const Process* target) {
+  std::ifstream file(path);
+  std::string wanted;
+  std::string program;
+  std::string action;
+  int index = 0;
+  cu::Result code = cu::kSuccess;
+  if (!(file >> wanted >> index >> program >> action) || wanted != call) return cu::kSuccess;
+  file >> code;
+  const Process* process = target != nullptr ? target : own_state;
+  bool concerned = false;
+  for (int device = 0; process != nullptr && device < process->gpu_count; ++device) {
+    const bool uses_it = target != nullptr ? (target->contexts >> device & 1) != 0 : device == current_device();
+    concerned = concerned || (uses_it && (process->gpus.at(device) & 0xff) == index);
+  }
+  if (!concerned || !std::string_view(program_invocation_short_name).starts_with(program)) return cu::kSuccess;
+  if (::rename(path.c_str(), (path.string() + ".reached").c_str()) != 0) return cu::kSuccess;
+  if (action == "crash") ::raise(SIGKILL);
+  return code;
+}
+
 }  // namespace
 
 Process* this_process() { return own_state; }
@@ -83,9 +105,10 @@ void initialise_this_process() {
   ::pthread_atfork(nullptr, nullptr, [] { own_state_fd.reset(); });
 }
 
-cu::Result injected(const char* call, pid_t target) {
+cu::Result injected(const char* call, pid_t target, const Process* its_state) {
   const char* folder = std::getenv("FAKE_CUDA_FAULTS");
   if (folder == nullptr) return cu::kSuccess;
+  if (const cu::Result fault = injected_once(fs::path(folder) / "once", call, its_state)) return fault;
   const fs::path path = fs::path(folder) / call;
   std::ifstream file(path);
   std::string action;
@@ -128,7 +151,11 @@ FAKE_API cu::Result cuCheckpointProcessRestore(int pid, cu::RestoreArguments* ar
   return with_process(__func__, pid, [arguments](Process& process) {
     const std::vector<GpuId> gpus = remap(process, {arguments->pairs, arguments->pair_count});
     if (gpus.empty()) return cu::kInvalidValue;
-    const bool fits = process.private_bytes <= free_bytes(gpus.front());
+    bool fits = true;
+    for (int device = 0; device < process.gpu_count; ++device) {
+      const uint64_t bytes = process.private_bytes.at(device);
+      fits = fits && (bytes == 0 || bytes <= free_bytes(gpus.at(device)));
+    }
     if (process.imports != 0 || !fits) {
       change(process, kCheckpointed, kFailed);
       return fits ? kNotSupported : cu::kOutOfMemory;

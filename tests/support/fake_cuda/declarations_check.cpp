@@ -42,6 +42,7 @@ CHECK_CALL(device_uuid, cuDeviceGetUuid);
 CHECK_CALL(device_bytes, cuDeviceTotalMem);
 CHECK_CALL(retain_primary_context, cuDevicePrimaryCtxRetain);
 CHECK_CALL(release_primary_context, cuDevicePrimaryCtxRelease);
+CHECK_CALL(context_device, cuCtxGetDevice);
 CHECK_CALL(push_context, cuCtxPushCurrent);
 CHECK_CALL(pop_context, cuCtxPopCurrent);
 CHECK_CALL(synchronize, cuCtxSynchronize);

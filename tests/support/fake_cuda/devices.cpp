@@ -21,7 +21,10 @@ int gpu_count() { return this_process() != nullptr ? this_process()->gpu_count :
 // As CUDA_VISIBLE_DEVICES and NVML know it.
 std::string uuid_text(GpuId gpu) { return cu::format_uuid(uuid_of(gpu)).replace(0, 3, is_mig() ? "MIG" : "GPU"); }
 
-thread_local int contexts_pushed = 0;
+// A context is its device's number, plus one.
+thread_local std::vector<cu::Device> pushed;
+
+cu::Context context_of(cu::Device device) { return reinterpret_cast<cu::Context>(intptr_t{device} + 1); }
 
 }  // namespace
 
@@ -60,7 +63,9 @@ bool has_peer_access() { return setting("FAKE_CUDA_PEERS", 1) != 0; }
 bool is_mig() { return setting("FAKE_CUDA_MIG", 0) != 0; }
 int driver_version() { return setting("FAKE_CUDA_DRIVER", 580); }
 
-cu::Result enter_with_context(const char* call) { return contexts_pushed > 0 ? enter(call) : kInvalidContext; }
+cu::Device current_device() { return pushed.empty() ? -1 : pushed.back(); }
+
+cu::Result enter_with_context(const char* call) { return !pushed.empty() ? enter(call) : kInvalidContext; }
 
 FAKE_API cu::Result cuInit(unsigned /*flags*/) {
   if (this_process() == nullptr && visible_gpus().empty()) return kNoDevice;
@@ -105,21 +110,32 @@ FAKE_API cu::Result cuDeviceTotalMem_v2(size_t* bytes, cu::Device /*device*/) {
   return enter(__func__);
 }
 
-FAKE_API cu::Result cuDevicePrimaryCtxRetain(cu::Context* context, cu::Device /*device*/) {
-  *context = this_process();
+FAKE_API cu::Result cuDevicePrimaryCtxRetain(cu::Context* context, cu::Device device) {
+  if (device >= gpu_count()) return kInvalidDevice;
+  *context = context_of(device);
+  this_process()->contexts |= 1U << device;
   return enter(__func__);
 }
 
 FAKE_API cu::Result cuDevicePrimaryCtxRelease_v2(cu::Device /*device*/) { return enter(__func__); }
 
-FAKE_API cu::Result cuDevicePrimaryCtxGetState(cu::Device /*device*/, unsigned* /*flags*/, int* active) {
-  *active = 1;
+FAKE_API cu::Result cuDevicePrimaryCtxGetState(cu::Device device, unsigned* /*flags*/, int* active) {
+  *active = device < gpu_count() && (this_process()->contexts >> device & 1) != 0 ? 1 : 0;
   return enter(__func__);
 }
 
 FAKE_API cu::Result cuCtxGetCurrent(cu::Context* context) {
-  *context = contexts_pushed > 0 ? this_process() : nullptr;
+  *context = context_of(current_device());
   return enter(__func__);
+}
+
+FAKE_API cu::Result cuCtxGetDevice(cu::Device* device) {
+  *device = current_device();
+  return enter_with_context(__func__);
+}
+
+FAKE_API cu::Result cuCtxEnablePeerAccess(cu::Context /*peer*/, unsigned /*flags*/) {
+  return has_peer_access() ? enter_with_context(__func__) : kInvalidDevice;
 }
 
 // Like the real one, it gives the driver's own functions, whatever has been preloaded.
@@ -134,14 +150,14 @@ FAKE_API cu::Result cuGetProcAddress_v2(const char* name, void** function, int /
 
 FAKE_API cu::Result cuCtxPushCurrent_v2(cu::Context context) {
   if (context == nullptr) return kInvalidContext;
-  ++contexts_pushed;
+  pushed.push_back(static_cast<cu::Device>(reinterpret_cast<intptr_t>(context) - 1));
   return enter(__func__);
 }
 
 FAKE_API cu::Result cuCtxPopCurrent_v2(cu::Context* context) {
-  if (contexts_pushed == 0) return kInvalidContext;
-  --contexts_pushed;
-  *context = this_process();
+  if (pushed.empty()) return kInvalidContext;
+  *context = context_of(pushed.back());
+  pushed.pop_back();
   return enter(__func__);
 }
 
@@ -150,7 +166,7 @@ FAKE_API cu::Result cuCtxSetLimit(int /*limit*/, size_t /*value*/) { return ente
 FAKE_API cu::Result cuCtxSynchronize() { return enter_with_context(__func__); }
 
 FAKE_API cu::Result cuMemGetInfo_v2(size_t* free, size_t* total) {
-  *free = free_bytes(this_process()->gpus[0]);
+  *free = free_bytes(this_process()->gpus.at(std::max(current_device(), 0)));
   *total = kGpuBytes;
   return enter_with_context(__func__);
 }

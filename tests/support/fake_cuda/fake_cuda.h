@@ -24,6 +24,10 @@
 //   FAKE_CUDA_FAULTS   a folder. While it has a file named after a call, that call does what the file says: "hang"
 //                      (until the file goes), "crash" or "fail CODE", each followed by a pid if only the checkpoint
 //                      calls about that process are meant. The caller first writes its own pid to CALL.reached.
+//                      A file "once" holds "CALL GPU PROGRAM" and then "crash" or "fail CODE". That befalls the next
+//                      such call about the GPU of that index, by a process whose name begins so. The file is then
+//                      renamed "once.reached".
+//                      A file "taken" holds, for each GPU, the MiB that other programs have of it.
 //                      A file "lost" holds the index of a GPU that has disappeared. The processes that have the same
 //                      folder share the GPUs' memory. Those in a PID namespace learn of the others from a /proc that is
 //                      mounted there as "proc".
@@ -58,8 +62,9 @@ int driver_version();
 // travels in a CRIU image and ends with the process.
 struct Process {
   std::atomic<State> state;
-  std::atomic<int> imports;             // handles and mappings of imported memory
-  std::atomic<uint64_t> private_bytes;  // from cuMemAlloc, on its first GPU
+  std::atomic<int> imports;                            // handles and mappings of imported memory
+  std::atomic<unsigned> contexts;                      // a bit for each of `gpus` on which it has one
+  std::array<std::atomic<uint64_t>, 8> private_bytes;  // from cuMemAlloc, on each of `gpus`
   int gpu_count;
   int exposed_count;
   std::array<GpuId, 8> gpus;  // those that it can see, and then the others that the kernel exposes
@@ -77,8 +82,11 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes = nullpt
 Process* this_process();
 void initialise_this_process();
 
-// What the fault files ask of `call`.
-cu::Result injected(const char* call, pid_t target = 0);
+// The device of this thread's context, or -1.
+cu::Device current_device();
+
+// What the fault files ask of `call`. It is about the process `target`, if there is one.
+cu::Result injected(const char* call, pid_t target = 0, const Process* its_state = nullptr);
 
 // The start of every call but the checkpoint ones: waits while the process is locked, then injects.
 cu::Result enter(const char* call);

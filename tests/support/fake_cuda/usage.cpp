@@ -1,9 +1,13 @@
 // How much of a fake GPU is in use. As with a real one, that is whatever any process keeps alive.
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <memory>
 #include <set>
 
 #include "base/error.h"
@@ -23,7 +27,31 @@ uint64_t private_bytes_on(GpuId gpu, const fs::path& descriptor) {
   const Mapping mapping = map_process(descriptor);
   if (mapping.size() == 0) return 0;
   const auto& process = *reinterpret_cast<const Process*>(mapping.data());
-  return process.gpus[0] == gpu && process.state < kCheckpointed ? process.private_bytes.load() : 0;
+  const auto device = std::ranges::find(process.gpus, gpu) - process.gpus.begin();
+  return device < process.gpu_count && process.state < kCheckpointed ? process.private_bytes.at(device).load() : 0;
+}
+
+// Each path in /proc, with the memfd's name. Every allocation asks this of every process, and std::filesystem is slow.
+std::vector<std::pair<std::string, std::string>> memfds_of(const std::string& process) {
+  std::vector<std::pair<std::string, std::string>> found;
+  const auto close = [](DIR* open) { ::closedir(open); };
+  const std::unique_ptr<DIR, decltype(close)> folder(::opendir((process + "/fd").c_str()));
+  std::array<char, 256> link{};
+  while (const dirent* entry = folder ? ::readdir(folder.get()) : nullptr) {
+    const ssize_t length = ::readlinkat(::dirfd(folder.get()), entry->d_name, link.data(), link.size());
+    if (length > 0 && std::string_view(link.data(), length).starts_with("/memfd:fake-cuda"))
+      found.emplace_back(process + "/fd/" + entry->d_name, std::string(link.data(), length));
+  }
+  return found;
+}
+
+uint64_t taken_by_others(GpuId gpu) {
+  std::ifstream file(fs::path(std::getenv("FAKE_CUDA_FAULTS")) / "taken");
+  uint64_t mib = 0;
+  for (int index = 0; index <= (gpu & 0xff); ++index) {
+    if (!(file >> mib)) return 0;
+  }
+  return mib << 20;
 }
 
 }  // namespace
@@ -54,7 +82,7 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes) {
   const std::string prefix = formatted("{}{}:", memory_prefix(), gpu);
   const std::string process = process_name();
   std::set<std::string> allocations;
-  uint64_t used = 0;
+  uint64_t used = taken_by_others(gpu);
   const auto note = [&](const std::string& text) {
     const size_t at = text.find(prefix);
     if (at == std::string::npos) return;
@@ -62,17 +90,14 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes) {
     if (allocations.insert(rest).second) used += std::stoull(rest);
   };
 
-  std::error_code gone;
   const fs::path outer = fs::path(std::getenv("FAKE_CUDA_FAULTS")) / "proc";
   for (const fs::directory_entry& folder : fs::directory_iterator(fs::exists(outer / "1") ? outer : "/proc")) {
     if (std::isdigit(folder.path().filename().string().front()) == 0) continue;
     bool uses_cuda = false;
-    for (auto fd = fs::directory_iterator(folder.path() / "fd", gone); fd != fs::directory_iterator();
-         fd.increment(gone)) {
-      const std::string name = fs::read_symlink(*fd, gone);
+    for (const auto& [fd, name] : memfds_of(folder.path())) {
       note(name);
       if (name.find(process) == std::string::npos || std::exchange(uses_cuda, true)) continue;
-      const uint64_t bytes = private_bytes_on(gpu, *fd);
+      const uint64_t bytes = private_bytes_on(gpu, fd);
       used += bytes;
       if (private_bytes != nullptr) (*private_bytes)[std::stoi(folder.path().filename())] = bytes;
     }

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "worker/preload/gpu/gate.h"
+#include "worker/preload/gpu/legacy_ipc.h"
 #include "worker/preload/gpu/slab_heap.h"
 
 #define STOKER_EXPORT extern "C" __attribute__((visibility("default")))
@@ -21,7 +22,7 @@ namespace {
 
 using Dlsym = void* (*)(void* library, const char* name);
 
-constexpr cu::Result kNotSupported = 801;
+constexpr const char* kForeignHandle = "has opened a CUDA IPC handle from outside the instance, or of less than 2 MiB";
 
 Dlsym real_dlsym() {
   static std::atomic<Dlsym> found;
@@ -71,17 +72,86 @@ STOKER_EXPORT cu::Result cuMemFree_v2(cu::Address address) {
 }
 
 STOKER_EXPORT cu::Result cuDevicePrimaryCtxReset_v2(cu::Device device) {
-  if (device == 0) SlabHeap::of_this_process().free_all();
+  SlabHeap::of_this_process().free_all(device);
   return call_driver(__func__, device);
 }
 
-STOKER_EXPORT cu::Result cuIpcGetMemHandle(void* handle, cu::Address address) {
-  if (SlabHeap::of_this_process().contains(address)) return give_up_slabs("cudaIpcGetMemHandle");
-  return call_driver(__func__, handle, address);
+STOKER_EXPORT cu::Result cuIpcGetMemHandle(IpcHandle* handle, cu::Address address) {
+  if (!has_ranks() && SlabHeap::of_this_process().contains(address)) return give_up_slabs("cudaIpcGetMemHandle");
+  const std::optional<cu::Result> result = make_ipc_handle(handle, address);
+  return result ? *result : call_driver(__func__, handle, address);
 }
 
-STOKER_EXPORT cu::Result cuCtxEnablePeerAccess(cu::Context /*peer*/, unsigned /*flags*/) {
-  return give_up_slabs("cudaDeviceEnablePeerAccess");
+STOKER_EXPORT cu::Result cuIpcOpenMemHandle_v2(cu::Address* address, IpcHandle handle, unsigned flags) {
+  if (const std::optional<cu::Result> result = open_ipc_handle(address, handle)) return *result;
+  const cu::Result result = call_driver(__func__, address, handle, flags);
+  if (result == cu::kSuccess) SlabHeap::of_this_process().add_obstacle(kForeignHandle);
+  return result;
+}
+
+STOKER_EXPORT cu::Result cuIpcCloseMemHandle(cu::Address address) {
+  if (const std::optional<cu::Result> result = close_ipc_handle(address)) return *result;
+  const cu::Result result = call_driver(__func__, address);
+  if (result == cu::kSuccess) SlabHeap::of_this_process().remove_obstacle(kForeignHandle);
+  return result;
+}
+
+STOKER_EXPORT cu::Result cuCtxEnablePeerAccess(cu::Context peer, unsigned flags) {
+  try {
+    if (!has_ranks()) fail("it has one GPU");
+    const cu::Result result = call_driver(__func__, peer, flags);
+    if (result == cu::kSuccess) SlabHeap::of_this_process().allow_peer(peer);
+    return result;
+  } catch (const Error&) {
+    return give_up_slabs("cudaDeviceEnablePeerAccess");
+  }
+}
+
+#define STOKER_FOR_RANKS(method, ...) \
+  return has_ranks() ? SlabHeap::of_this_process().method(__VA_ARGS__) : call_driver(__func__, __VA_ARGS__)
+
+STOKER_EXPORT cu::Result cuMemCreate(cu::Allocation* handle, size_t bytes, const cu::AllocationProperties* properties,
+                                     uint64_t flags) {
+  STOKER_FOR_RANKS(create, handle, bytes, properties, flags);
+}
+
+STOKER_EXPORT cu::Result cuMemImportFromShareableHandle(cu::Allocation* handle, void* shared, int type) {
+  STOKER_FOR_RANKS(import_handle, handle, shared, type);
+}
+
+STOKER_EXPORT cu::Result cuMemExportToShareableHandle(void* shared, cu::Allocation handle, int type, uint64_t flags) {
+  STOKER_FOR_RANKS(export_handle, shared, handle, type, flags);
+}
+
+STOKER_EXPORT cu::Result cuMemRetainAllocationHandle(cu::Allocation* handle, void* pointer) {
+  STOKER_FOR_RANKS(retain, handle, pointer);
+}
+
+STOKER_EXPORT cu::Result cuMemRelease(cu::Allocation handle) { STOKER_FOR_RANKS(release, handle); }
+
+STOKER_EXPORT cu::Result cuMemMap(cu::Address address, size_t bytes, size_t offset, cu::Allocation handle,
+                                  uint64_t flags) {
+  STOKER_FOR_RANKS(map, address, bytes, offset, handle, flags);
+}
+
+STOKER_EXPORT cu::Result cuMemUnmap(cu::Address address, size_t bytes) { STOKER_FOR_RANKS(unmap, address, bytes); }
+
+STOKER_EXPORT cu::Result cuMemSetAccess(cu::Address address, size_t bytes, const cu::Access* access, size_t count) {
+  STOKER_FOR_RANKS(set_access, address, bytes, access, count);
+}
+
+STOKER_EXPORT cu::Result cuMemGetAllocationPropertiesFromHandle(void* properties, cu::Allocation handle) {
+  const GatePass pass;
+  return call_driver(__func__, properties, SlabHeap::of_this_process().drivers_handle(handle));
+}
+
+// The calls that follow this one would be given handles that the driver no longer knows after a restore.
+STOKER_EXPORT cu::Result cuMulticastCreate(cu::Allocation* handle, const void* properties) {
+  if (has_ranks() && SlabHeap::of_this_process().was_attached()) return kNotSupported;
+  const cu::Result result = call_driver(__func__, handle, properties);
+  if (result == cu::kSuccess)
+    SlabHeap::of_this_process().add_obstacle("uses multicast memory, on which a checkpoint would hang");
+  return result;
 }
 
 STOKER_EXPORT cu::Result cuPointerSetAttribute(const void* value, int attribute, cu::Address address) {
@@ -135,10 +205,11 @@ struct Intercepted {
   std::string_view symbol;
   int since_version;  // from which cuGetProcAddress gives this symbol for its name without the suffix
   void* ours;
+  bool only_for_ranks = false;
 };
 
 // Of two versions of a function, the newer comes first.
-std::array<Intercepted, 8> intercepted() {
+std::array<Intercepted, 20> intercepted() {
   return {{{"cuMemAlloc_v2", 3020, reinterpret_cast<void*>(cuMemAlloc_v2)},
            {"cuMemFree_v2", 3020, reinterpret_cast<void*>(cuMemFree_v2)},
            {"cuDevicePrimaryCtxReset_v2", 11000, reinterpret_cast<void*>(cuDevicePrimaryCtxReset_v2)},
@@ -146,7 +217,20 @@ std::array<Intercepted, 8> intercepted() {
            {"cuCtxEnablePeerAccess", 0, reinterpret_cast<void*>(cuCtxEnablePeerAccess)},
            {"cuPointerSetAttribute", 0, reinterpret_cast<void*>(cuPointerSetAttribute)},
            {"cuGetProcAddress_v2", 12000, reinterpret_cast<void*>(cuGetProcAddress_v2)},
-           {"cuGetProcAddress", 0, reinterpret_cast<void*>(cuGetProcAddress)}}};
+           {"cuGetProcAddress", 0, reinterpret_cast<void*>(cuGetProcAddress)},
+           {"cuIpcOpenMemHandle_v2", 0, reinterpret_cast<void*>(cuIpcOpenMemHandle_v2), true},
+           {"cuIpcCloseMemHandle", 0, reinterpret_cast<void*>(cuIpcCloseMemHandle), true},
+           {"cuMemCreate", 0, reinterpret_cast<void*>(cuMemCreate), true},
+           {"cuMemImportFromShareableHandle", 0, reinterpret_cast<void*>(cuMemImportFromShareableHandle), true},
+           {"cuMemExportToShareableHandle", 0, reinterpret_cast<void*>(cuMemExportToShareableHandle), true},
+           {"cuMemRetainAllocationHandle", 0, reinterpret_cast<void*>(cuMemRetainAllocationHandle), true},
+           {"cuMemRelease", 0, reinterpret_cast<void*>(cuMemRelease), true},
+           {"cuMemMap", 0, reinterpret_cast<void*>(cuMemMap), true},
+           {"cuMemUnmap", 0, reinterpret_cast<void*>(cuMemUnmap), true},
+           {"cuMemSetAccess", 0, reinterpret_cast<void*>(cuMemSetAccess), true},
+           {"cuMemGetAllocationPropertiesFromHandle", 0,
+            reinterpret_cast<void*>(cuMemGetAllocationPropertiesFromHandle), true},
+           {"cuMulticastCreate", 0, reinterpret_cast<void*>(cuMulticastCreate), true}}};
 }
 
 // Puts our function in the place of the one that cuGetProcAddress has found.
@@ -155,7 +239,7 @@ cu::Result substitute(cu::Result result, std::string_view name, int version, voi
   if (needs_gate(name)) *function = behind_gate(*function);
   for (const Intercepted& each : intercepted()) {
     if (each.symbol.substr(0, each.symbol.find("_v2")) != name || version < each.since_version) continue;
-    *function = each.ours;
+    if (!each.only_for_ranks || has_ranks()) *function = each.ours;
     break;
   }
   return result;
@@ -163,7 +247,7 @@ cu::Result substitute(cu::Result result, std::string_view name, int version, voi
 
 void* ours_for_symbol(std::string_view symbol) {
   for (const Intercepted& each : intercepted()) {
-    if (each.symbol == symbol) return each.ours;
+    if (each.symbol == symbol && (!each.only_for_ranks || has_ranks())) return each.ours;
   }
   return nullptr;
 }
@@ -177,6 +261,11 @@ void* dlsym_of_intercepted(void* library, const char* name) {
 }
 
 }  // namespace
+
+// This library's own look-ups, which the linker leads here, must find the driver's functions.
+extern "C" void* __wrap_dlsym(void* library, const char* name) {  // NOLINT(bugprone-reserved-identifier)
+  return real_dlsym()(library, name);
+}
 
 // A library that is preloaded before this one and asks for the next definition gets ours by the usual search.
 extern "C" Dlsym stoker_choose_dlsym(void* library, const char* name) {

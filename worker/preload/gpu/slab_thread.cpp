@@ -1,19 +1,19 @@
 // The thread through which the supervisor takes a process's slabs and gives them back. See ipc/slab_protocol.h.
 
 #include <pthread.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
+#include <future>
 #include <set>
 #include <thread>
 
-#include "ipc/abstract_address.h"
 #include "ipc/channel.h"
 #include "ipc/lifeline.h"
+#include "ipc/slab_call.h"
 #include "worker/preload/gpu/slab_heap.h"
 
 namespace stoker {
@@ -46,9 +46,11 @@ void let_go() {
   connection().answered.notify_all();
 }
 
-void report_attached() {
+void report_attached(std::string obstacle = {}) {
+  const bool shares = SlabHeap::of_this_process().shares_memory();
   const std::scoped_lock lock(connection().mutex);
-  connection().channel->send(encode<SlabMessage>(SlabsAttached{connection().lifeline.emplace().share()}));
+  connection().channel->send(
+      encode<SlabMessage>(SlabsAttached{connection().lifeline.emplace().share(), shares, std::move(obstacle)}));
 }
 
 // False once the slabs are detached: a snapshot must then find the connection closed.
@@ -63,7 +65,7 @@ bool carry_out(const SlabMessage& message) {
   } else if (const auto* share = std::get_if<ShareSlabs>(&message)) {
     heap.share(share->keep_mapped, [](Slab each) { send(std::move(each)); });
     if (!share->keep_mapped) return false;
-    report_attached();
+    report_attached(heap.obstacle());
   } else {
     heap.finish_attaching();
     report_attached();
@@ -71,10 +73,7 @@ bool carry_out(const SlabMessage& message) {
   return true;
 }
 
-void converse(uint64_t number) {
-  const AbstractAddress address(slab_socket_name(number));
-  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (::connect(socket.get(), address.get(), address.size()) != 0) return;
+void converse(UniqueFd socket) {
   std::unique_lock lock(connection().mutex);
   Channel& channel = connection().channel.emplace(std::move(socket));
   lock.unlock();
@@ -94,16 +93,6 @@ void converse(uint64_t number) {
   connection().channel.reset();
 }
 
-void await_signals() {
-  sigset_t wanted;
-  ::sigemptyset(&wanted);
-  ::sigaddset(&wanted, kSlabSignal);
-  while (true) {
-    siginfo_t info{};
-    if (::sigwaitinfo(&wanted, &info) == kSlabSignal) converse(reinterpret_cast<uint64_t>(info.si_value.sival_ptr));
-  }
-}
-
 // The main process has the thread even without slabs, so that its death too is noticed at once. Its parent is the
 // sandbox's init.
 [[gnu::constructor]] void watch_main_process() {
@@ -113,18 +102,29 @@ void await_signals() {
 }  // namespace
 
 // The thread blocks every signal, so that it takes none of the program's.
-void start_slab_thread() {
-  if (has_thread()) return;
-  current_connection = new Connection;  // never destroyed, as the thread outlives the program's destructors
-  process_with_thread = ::getpid();
+pid_t start_answering(const char* name, void (*converse)(UniqueFd socket)) {
   sigset_t all;
   sigset_t before;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread thread(await_signals);
+  std::promise<pid_t> started;
+  std::future<pid_t> id = started.get_future();
+  std::thread([name, converse, started = std::move(started)]() mutable {
+    ::pthread_setname_np(::pthread_self(), name);
+    started.set_value(::gettid());
+    while (true) {
+      if (UniqueFd socket = answer_slab_call()) converse(std::move(socket));
+    }
+  }).detach();
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  ::pthread_setname_np(thread.native_handle(), kSlabThread);
-  thread.detach();
+  return id.get();
+}
+
+void start_slab_thread() {
+  if (has_thread()) return;
+  current_connection = new Connection;  // never destroyed, as the thread outlives the program's destructors
+  process_with_thread = ::getpid();
+  start_answering(kSlabThread, converse);
   ::on_exit([](int status, void* /*unused*/) { note_exit(status); }, nullptr);
 }
 
@@ -132,13 +132,13 @@ void note_exit(int status) {
   if (status == 0 && has_thread()) let_go();
 }
 
-void report_freed_slab(cu::Address address) {
-  if (!has_thread()) return;
+void report_freed_slab(std::optional<uint64_t> address) {
+  if (!address || !has_thread()) return;
   std::unique_lock lock(connection().mutex);
   if (!connection().lifeline) return;
-  connection().freeing.insert(address);
-  connection().channel->send(encode<SlabMessage>(SlabFreed{address}));
-  connection().answered.wait(lock, [address] { return !connection().freeing.contains(address); });
+  connection().freeing.insert(*address);
+  connection().channel->send(encode<SlabMessage>(SlabFreed{*address}));
+  connection().answered.wait(lock, [address] { return !connection().freeing.contains(*address); });
 }
 
 }  // namespace stoker
