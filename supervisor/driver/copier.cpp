@@ -66,11 +66,11 @@ Task<UniqueFd> Copier::copy(RegionHandle from, RegionHandle to, std::vector<Span
   co_return std::move(answer.created);
 }
 
-Task<Copied> Copier::work_on_slabs(copier_call::SlabWork work, Duration timeout) {
+Task<Copied> Copier::work_on_slabs(copier_call::SlabWork work, Duration timeout, std::function<void()> on_moving) {
   const uint64_t call = work.call = next_call_++;
   const uint64_t bytes = work.store.bytes;
   process().link.send(encode<copier_call::Request>(std::move(work)));
-  co_return co_await await_answer(call, bytes, timeout, nullptr);
+  co_return co_await await_answer(call, bytes, timeout, std::move(on_moving));
 }
 
 Task<Copied> Copier::await_answer(uint64_t call, uint64_t bytes, Duration timeout, std::function<void()> on_moving) {

@@ -29,7 +29,8 @@ class Copier {
                       std::function<void()> on_moving = {});
 
   // The same holds for this.
-  Task<copier_call::Copied> work_on_slabs(copier_call::SlabWork work, Duration timeout);
+  Task<copier_call::Copied> work_on_slabs(copier_call::SlabWork work, Duration timeout,
+                                          std::function<void()> on_moving = {});
 
   // Keeps a memfd pinned, in the background. It must stay open until unpin().
   void pin(int fd);

@@ -179,6 +179,7 @@ class Server {
         MappedSlabs slabs(*kernels_, *gpu_, *call, answer);
         const End store = call->store.fd ? open(call->store, in_ram, call->kind == SlabWork::Kind::kSave) : End{};
         std::byte* const stored = store.data();
+        send(Moving{call->call});
         slabs.carry_out(stored, in_ram && in_ram->is_pinned());
         // A recovery need not wait for the unmapping, but a park must find the memory free.
         if (call->kind == SlabWork::Kind::kRepair) return send(std::move(answer));

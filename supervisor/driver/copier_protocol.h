@@ -75,7 +75,7 @@ struct Freed {
   static auto fields(auto& m) { return std::tie(m.bytes); }
 };
 
-// A Copy to or from a GPU has made and mapped its memory, and has only bytes left to move.
+// A SlabWork, or a Copy to or from a GPU, has made and mapped its memory, and has only bytes left to move.
 struct Moving {
   uint64_t call = 0;
   static auto fields(auto& m) { return std::tie(m.call); }

@@ -139,6 +139,7 @@ Task<> ProcessInstance::checkpoint_gpu_processes() {
 
 Task<> ProcessInstance::resume(Phases& phases) {
   begin_repair();
+  co_await until_slabs_are_created();
   co_await restore_context(phases);
   co_await take_up_work(phases);
 }
@@ -245,6 +246,7 @@ Task<> ProcessInstance::guard(Task<> step, Duration limit, std::string what) {
     try {
       if (!job.running()) co_await job.join();
     } catch (const Error&) {
+      if (alive() && pid_ != 0 && is_dying(pid_)) die("");
       if (alive()) throw;  // otherwise its death is the better explanation
     }
   }

@@ -153,6 +153,7 @@ class ProcessInstance : public Instance {
   bool may_have_slabs() const;
   Task<> detach_slabs();
   Task<> repair(FreeSlabs::Set used);
+  Task<> until_slabs_are_created();
   void leave_slabs();
   Task<> attach_slabs(Phases& phases);
   void inherit_baseline(int store, bool on_disk, const TakeFd& take);
@@ -192,6 +193,7 @@ class ProcessInstance : public Instance {
   std::vector<Slab> repaired_;  // those that it is to attach; a repair creates the ones without a descriptor
   std::shared_ptr<void> slab_user_ = std::make_shared<bool>();  // until its processes have gone
   uint64_t slab_generation_ = 0;  // of the placement's regions, when it was given its slabs
+  bool creating_slabs_ = false;
   std::optional<Job> repairing_;
   Job sharing_slabs_;
   JobSet grants_;

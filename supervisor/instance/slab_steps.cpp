@@ -1,5 +1,6 @@
 // The steps of an instance whose large GPU allocations are slabs.
 
+#include "base/finally.h"
 #include "supervisor/instance/process_instance.h"
 
 namespace stoker {
@@ -48,11 +49,23 @@ void ProcessInstance::begin_repair() {
   FreeSlabs::Set used = context_.placement->free_slabs.take();
   repaired_bytes.reset();
   repaired_ = match_slabs(*baseline, used.slabs);
+  creating_slabs_ = std::ranges::any_of(repaired_, [](const Slab& slab) { return !slab.fd; });
   repairing_.emplace(repair(std::move(used)));
+}
+
+// The driver creates memory and restores a process only one after the other. With the slabs first, the baseline's
+// copy from RAM runs beside the restore.
+Task<> ProcessInstance::until_slabs_are_created() {
+  if (baseline && !baseline->store->on_disk()) co_await changed_.until([this] { return !creating_slabs_ || !alive(); });
 }
 
 // `used` holds the predecessor's slabs that are of no use.
 Task<> ProcessInstance::repair(FreeSlabs::Set used) {
+  const auto created = [this] {
+    creating_slabs_ = false;
+    changed_.notify_all();
+  };
+  const Finally at_the_latest(created);
   const std::shared_ptr<Baseline> wanted = baseline;
   const Devices devices = context_.devices();
   std::vector<Slab> slabs;
@@ -73,7 +86,7 @@ Task<> ProcessInstance::repair(FreeSlabs::Set used) {
   }
   Task<> unused = until_unused(context_.instances, used.user);
   Repair done = co_await repair_slabs(context_.host.parking, devices, wanted, std::move(slabs), std::move(unused),
-                                      context_.config.driver_timeout);
+                                      created, context_.config.driver_timeout);
   if (!alive()) co_return;
   repaired_ = std::move(done.slabs);
   repaired_bytes = done.bytes;

@@ -21,6 +21,7 @@ struct DeviceWork {
   std::shared_ptr<Copier> copier;
   std::vector<SlabWork> calls;
   std::vector<copier_call::Copied> answers;
+  std::function<void()> on_mapped;
 };
 
 std::vector<DeviceWork> divide(Copiers& copiers, const Devices& devices, SlabWork::Kind kind, const Baseline& baseline,
@@ -52,7 +53,7 @@ std::vector<DeviceWork> divide(Copiers& copiers, const Devices& devices, SlabWor
 Task<> carry_out(DeviceWork& work, Duration timeout, std::optional<Error>& failure) {
   try {
     for (SlabWork& call : work.calls) {
-      work.answers.push_back(co_await work.copier->work_on_slabs(std::move(call), timeout));
+      work.answers.push_back(co_await work.copier->work_on_slabs(std::move(call), timeout, work.on_mapped));
       if (work.answers.back().corrupt) fail_input("its baseline is corrupt: a chunk of it does not match its hash");
     }
   } catch (const Error& error) {
@@ -164,6 +165,12 @@ Task<> keep_in_ram(ParkStore& parking, Devices devices, std::shared_ptr<Baseline
   co_await copier->copy(baseline->store->handle(), copy->handle(), all, timeout);
   copy->busy = false;
   copy->pin_for(uuids_of(devices));
+  // Pinning takes seconds, and a repair is better served by the file until then. An empty copy waits for it.
+  const std::vector<Span> nothing(1);
+  for (const Place& place : devices) {
+    const std::shared_ptr<Copier> pinner = parking.copiers().of(place.gpu_uuid());
+    co_await pinner->copy(copy->handle(), copy->handle(), nothing, timeout);
+  }
   baseline->store = copy;
 }
 
@@ -186,12 +193,14 @@ std::vector<Slab> match_slabs(const Baseline& baseline, std::vector<Slab>& used)
 }
 
 Task<Repair> repair_slabs(ParkStore& parking, Devices devices, std::shared_ptr<Baseline> baseline,
-                          std::vector<Slab> slabs, Task<> unused, Duration timeout) {
+                          std::vector<Slab> slabs, Task<> unused, std::function<void()> on_mapped, Duration timeout) {
   baseline->store->used = Clock::now();
   FdPair start = make_pipe();
   const Job starting(signal_after(std::move(unused), std::move(start.second)));
-  copier_call::Copied done = co_await work_on(
-      divide(parking.copiers(), devices, SlabWork::Kind::kRepair, *baseline, slabs, start.first.get()), timeout);
+  std::vector<DeviceWork> parts =
+      divide(parking.copiers(), devices, SlabWork::Kind::kRepair, *baseline, slabs, start.first.get());
+  parts.back().on_mapped = std::move(on_mapped);
+  copier_call::Copied done = co_await work_on(std::move(parts), timeout);
   size_t created = 0;
   for (Slab& slab : slabs) {
     if (!slab.fd) slab.fd = std::move(done.created_slabs.at(created++));

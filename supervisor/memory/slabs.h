@@ -61,7 +61,7 @@ std::vector<Slab> match_slabs(const Baseline& baseline, std::vector<Slab>& used)
 // Makes those slabs hold the baseline, and creates the ones without a descriptor. It maps them at once, but reads and
 // writes nothing until `unused` has ended. Throws a bad-input Error if the baseline is corrupt.
 Task<Repair> repair_slabs(ParkStore& parking, Devices devices, std::shared_ptr<Baseline> baseline,
-                          std::vector<Slab> slabs, Task<> unused, Duration timeout);
+                          std::vector<Slab> slabs, Task<> unused, std::function<void()> on_mapped, Duration timeout);
 
 DeviceBytes bytes_of(const std::vector<Slab>& slabs);
 // Closing the descriptors of a whole card's memory would stall the loop.

@@ -49,6 +49,7 @@ class Launcher : public Routes {
   std::vector<Route> order() const { return order_routes(context_.config.recovery, times_); }
   const RouteTimes& times() const { return times_; }
   const std::string& snapshot_id() const { return snapshots_.id(); }
+  const Baseline* baseline() const { return snapshots_.baseline(); }
   RegionKeeper& saved_regions() { return regions_; }
   uint64_t snapshot_bytes() const { return snapshots_.bytes(); }
   // These are empty if the route can be taken now, and if this host and program allow it at all.

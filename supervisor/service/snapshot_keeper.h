@@ -41,6 +41,7 @@ class SnapshotKeeper {
 
   const std::string& id() const { return id_; }  // empty if none is known to be good
   uint64_t bytes() const { return id_.empty() ? 0 : bytes_; }
+  const Baseline* baseline() const { return baseline_.get(); }  // null unless one is at hand
   const std::string& problem() const { return problem_; }
 
  private:

@@ -47,6 +47,11 @@ Json describe_regions(const WorkerContext& context) {
   return regions;
 }
 
+Json describe_baseline(const Baseline* baseline) {
+  if (baseline == nullptr) return nullptr;
+  return {{"bytes", baseline->store->bytes()}, {"in", baseline->store->on_disk() ? "disk" : "memory"}};
+}
+
 Json describe_copies(const ParkedRegions& parked) {
   Json copies = Json::array();
   for (const auto& [name, entry] : parked.entries()) {
@@ -121,6 +126,7 @@ Json Worker::status() {
               {"identity", version.launcher.is_prepared() ? Json(version.program->identity()) : Json()},
               {"changed", version.launcher.last_change().empty() ? Json() : Json(version.launcher.last_change())},
               {"routes", Json::array()},
+              {"baseline", describe_baseline(version.launcher.baseline())},
               {"regions", describe_regions(version.context)},
               {"requests", {{"running", known.seen.inside}, {"waiting", known.seen.waiting}}},
               {"pinned", config().pinned},

@@ -120,6 +120,23 @@ def test_a_new_supervisor_restores_from_an_import(on_a_gpu, tmp_path):
     second = on_a_gpu(slab_program())
     assert contents(second) == (birth, birth, "")
     assert second.kill_worker()["route"] == "snapshot"
+    wait_for(lambda: second.worker()["baseline"]["in"] == "memory", "the baseline to be loaded")
+    second.get("/write/weights/wrong")
+    assert second.kill_worker()["repaired_bytes"] == 2 * MIB and contents(second) == (birth, birth, "")
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 600), (600, 0)])
+def test_what_other_programs_take_during_a_start_is_not_the_workers(on_fake_gpus, fake_host, tmp_path, before, after):
+    fake_host.take(before)
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+    keys = slab_program()
+    keys["command"] = ["sh", "-c", 'read -r _ <"$0"; exec "$@"', gate, *keys["command"]]
+    server = on_fake_gpus({"app": keys | {"ignore_files": [gate]}})
+    with gate.open("w"):
+        fake_host.take(after)
+    server.wait()
+    assert server.ask("snapshot", "inspect", server.worker()["snapshot"])["gpu_bytes"] == 30 * MIB
 
 
 @pytest.mark.parametrize("damage", ["a chunk", "the index", "missing"])

@@ -53,6 +53,14 @@ std::vector<std::string> CommandInstance::visible_gpus() const {
   return command().env.contains(kVisibleDevices) ? std::vector<std::string>() : program_.gpus_to_show();
 }
 
+uint64_t CommandInstance::region_bytes() const {
+  uint64_t bytes = 0;
+  for (const RegionStore* store : {&context().placement->regions, &context().host.shared_regions}) {
+    for (const auto& [name, region] : store->regions()) bytes += region.device == "cpu" ? 0 : region.bytes;
+  }
+  return bytes;
+}
+
 // What is free, plus what the regions hold: its fall over a start is what the instance itself took.
 Task<DeviceBytes> CommandInstance::unclaimed_gpu_bytes() {
   DeviceBytes bytes;
@@ -61,11 +69,7 @@ Task<DeviceBytes> CommandInstance::unclaimed_gpu_bytes() {
     const std::optional<uint64_t> free = co_await context().host.budget.free_bytes(place);
     bytes.each.push_back(free.value_or(0));
   }
-  for (const RegionStore* store : {&context().placement->regions, &context().host.shared_regions}) {
-    for (const auto& [name, region] : store->regions()) {
-      if (region.device != "cpu") bytes.add(0, region.bytes);
-    }
-  }
+  bytes.add(0, region_bytes());
   co_return bytes;
 }
 
@@ -87,19 +91,19 @@ std::optional<uint64_t> CommandInstance::bytes_of_others() const {
   return context().host.budget.bytes_beside(placement());
 }
 
-// The fall in free memory is exact unless other workers came or went meanwhile. The driver's figure for the processes
-// may count the regions that they created, and is missing in some containers. 0 if neither will do.
+// The fall in free memory is exact unless other workers or programs came or went meanwhile. The driver's figure for the
+// processes may count the regions that they created, and is missing in some containers. 0 if neither will do.
 Task<DeviceBytes> CommandInstance::measure_gpu_bytes() {
   const DeviceBytes unclaimed = co_await unclaimed_gpu_bytes();
   const bool undisturbed = others_at_start_ && others_at_start_ == bytes_of_others();
   const Devices devices = placement().devices;
   DeviceBytes measured;
   for (size_t device = 0; device < devices.size(); ++device) {
-    uint64_t bytes = unclaimed_at_start_[device] - std::min(unclaimed_at_start_[device], unclaimed[device]);
-    if (!undisturbed) {
-      bytes = co_await context().host.driver.process_bytes(devices[device].gpu_uuid(), pids());
-      if (bytes > placement().resident_bytes(device)) bytes -= placement().resident_bytes(device);
-    }
+    const uint64_t fall = unclaimed_at_start_[device] - std::min(unclaimed_at_start_[device], unclaimed[device]);
+    const uint64_t most = co_await context().host.driver.process_bytes(devices[device].gpu_uuid(), pids());
+    const uint64_t regions = placement().resident_bytes(device);
+    uint64_t bytes = most > regions ? most - regions : most;
+    if (undisturbed) bytes = most == 0 ? fall : std::clamp(fall, most - std::min(most, region_bytes()), most);
     measured.add(device, bytes);
   }
   co_return measured;

@@ -58,6 +58,7 @@ class CommandInstance : public ProcessInstance {
   void begin_probing();
   Task<> probe_liveness();
   Task<> watch_for_hang();
+  uint64_t region_bytes() const;
   Task<DeviceBytes> unclaimed_gpu_bytes();
   std::optional<uint64_t> bytes_of_others() const;
   Task<DeviceBytes> measure_gpu_bytes();

@@ -93,14 +93,19 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes) {
   const fs::path outer = fs::path(std::getenv("FAKE_CUDA_FAULTS")) / "proc";
   for (const fs::directory_entry& folder : fs::directory_iterator(fs::exists(outer / "1") ? outer : "/proc")) {
     if (std::isdigit(folder.path().filename().string().front()) == 0) continue;
+    const pid_t pid = std::stoi(folder.path().filename());
     bool uses_cuda = false;
+    uint64_t of_process = 0;  // as with the real driver, that includes the allocations that it has handles of
     for (const auto& [fd, name] : memfds_of(folder.path())) {
       note(name);
+      if (const size_t at = name.find(prefix); at != std::string::npos)
+        of_process += std::stoull(name.substr(at + prefix.size()));
       if (name.find(process) == std::string::npos || std::exchange(uses_cuda, true)) continue;
       const uint64_t bytes = private_bytes_on(gpu, fd);
       used += bytes;
-      if (private_bytes != nullptr) (*private_bytes)[std::stoi(folder.path().filename())] = bytes;
+      of_process += bytes;
     }
+    if (private_bytes != nullptr && uses_cuda) (*private_bytes)[pid] = of_process;
     std::ifstream maps(uses_cuda ? folder.path() / "maps" : "");
     for (std::string line; std::getline(maps, line);) note(line);
   }

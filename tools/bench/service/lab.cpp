@@ -28,7 +28,12 @@ Task<Server*> Lab::settled_server(Route route) {
       co_await server_->reroute(route, long_deadline());
     }
     if (!server_ || server_->route() != route) co_await new_server(route);
-    co_await server_->settle(long_deadline());
+    Status status = co_await server_->settle(long_deadline());
+    // A new supervisor is still loading the baseline into RAM, if it fits there.
+    for (const Instant loaded_by = short_deadline(); status.baseline_on_disk && Clock::now() < loaded_by;) {
+      co_await sleep_for(10 * kPollInterval);
+      status = co_await server_->status(long_deadline());
+    }
   } catch (const Error& error) {
     failed_starts_[route] = error.what();
     throw;

@@ -36,6 +36,7 @@ Recovery read_recovery(const Json& json) {
 Status read_status(const Json& worker) {
   const Json& requests = worker.at("requests");
   Status status{.parked = worker.at("state") == "parked",
+                .baseline_on_disk = worker.at("baseline").is_object() && worker["baseline"]["in"] == "disk",
                 .requests = requests.at("running").get<int>() + requests.at("waiting").get<int>(),
                 .failure = or_empty<std::string>(worker.at("failure")),
                 .why_no_route = or_empty<std::string>(worker.at("routes").at(0).at("reason")),

@@ -32,6 +32,7 @@ struct Recovery {
 struct Status {
   std::vector<pid_t> serving;
   bool parked = false;
+  bool baseline_on_disk = false;
   int in_transit = 0;  // instances that are starting or stopping
   int requests = 0;    // running or waiting
   std::string failure;
