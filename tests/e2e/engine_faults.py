@@ -48,3 +48,12 @@ def add_to_sglang():
 
         apply = staticmethod(lambda logits, vocab_mask: apply_token_bitmask_inplace(logits, vocab_mask))
         XGrammarGrammar.apply_vocab_mask = XGrammarGrammarBackend.apply_vocab_mask = apply
+
+
+class Damage:
+    """A worker extension, which /collective_rpc reaches."""
+
+    def overwrite_weights(self):
+        """Those that are large enough to be in slabs. Returns their size."""
+        large = [each.data for each in self.model_runner.model.parameters() if each.nbytes >= 16 << 20]
+        return sum(each.fill_(0.5).nbytes for each in large)

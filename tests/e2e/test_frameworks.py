@@ -1,9 +1,12 @@
 """Unmodified programs on the usual frameworks get slabs by default, and come back as they were."""
 
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+from support.models import seeded_model
 from support.server import write_config
 
 pytestmark = pytest.mark.gpu
@@ -48,3 +51,22 @@ def test_a_program_that_shares_its_memory_with_a_child_runs_without_slabs(serve)
     server = serve("torch", "shared", recovery=["cold"])
     assert server.get()["product"] == 3 * 8192
     assert "cudaIpcGetMemHandle" in server.events("slabs_given_up")[0]["message"]
+
+
+@pytest.mark.skipif(not shutil.which("vllm"), reason="no vLLM")
+@pytest.mark.timeout(600)
+def test_weights_of_vllm_that_were_overwritten_are_repaired(serving):
+    command = ["vllm", "serve", seeded_model("llama-3.2-1b"), "--enforce-eager", "--max-model-len", "256"]
+    command += ["--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.05"]
+    command += ["--worker-extension-cls", "engine_faults.Damage"]
+    path = os.pathsep.join(filter(None, [str(SERVER.parent), os.environ.get("PYTHONPATH")]))
+    server = serving(
+        {"vllm": {"command": command, "standby": 1, "env": {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}}}
+    )
+    right = server.text()
+    server.wait(standby=1)
+    (overwritten,) = server.http.post("/collective_rpc", json={"method": "overwrite_weights"}).json()["results"]
+    assert server.text() != right
+    recovery = server.kill_worker()
+    assert recovery["route"] == "standby" and recovery["repaired_bytes"] >= int(overwritten) > 1 << 30
+    assert server.text() == right
