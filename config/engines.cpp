@@ -36,41 +36,54 @@ bool runs_server(const Argv& argv, std::string_view program, const char* module)
 bool runs_vllm(const Argv& argv) { return runs_server(argv, "vllm", "vllm.entrypoints.openai.api_server"); }
 bool runs_sglang(const Argv& argv) { return runs_server(argv, "sglang", "sglang.launch_server"); }
 
-// 0 if a file of options may ask for anything, or if it has several and they are not Stoker's to choose.
-int vllm_gpus(const CommandConfig& command) {
-  constexpr int kMostGpus = 256;
-  const Argv& argv = command.argv;
-  int gpus = values_of(argv, "--config") ? 0 : 1;
-  for (const auto& [flag, brief] : {std::pair{"--tensor-parallel-size", "-tp"},
-                                    {"--pipeline-parallel-size", "-pp"},
-                                    {"--data-parallel-size", "-dp"},
-                                    {"--prefill-context-parallel-size", "-pcp"}}) {
-    const std::string text = join(values_of(argv, flag).value_or(values_of(argv, brief).value_or(Argv{"1"})), " ");
-    int size = 0;
-    std::from_chars(text.data(), text.data() + text.size(), size);
-    gpus = size > 0 && size <= kMostGpus && gpus * size <= kMostGpus ? gpus * size : 0;
-  }
-  constexpr std::array kFlagsForOtherHosts{"--nnodes",
-                                           "-n",
-                                           "--data-parallel-size-local",
-                                           "-dpl",
-                                           "--data-parallel-rank",
-                                           "-dpn",
-                                           "--data-parallel-address",
-                                           "-dpa",
-                                           "--headless"};
-  const bool elsewhere =
-      std::ranges::any_of(kFlagsForOtherHosts,
-                          [&argv](const char* flag) { return values_of(argv, flag).has_value(); }) ||
-      std::ranges::any_of(argv, [](const std::string& word) { return word == "ray" || word.ends_with("=ray"); });
-  return gpus > 1 && (elsewhere || command.env.contains("CUDA_VISIBLE_DEVICES")) ? 0 : gpus;
+bool has_any_flag(const Argv& argv, std::initializer_list<const char*> flags) {
+  return std::ranges::any_of(flags, [&argv](const char* flag) { return values_of(argv, flag).has_value(); });
 }
 
-// A transfer hands GPU memory to other programs, which a slab does not allow. Sleep mode has an allocator of its own.
+// The number after the first of these flags that is there: 1 if none is, and 0 if it is no number of GPUs.
+int parallel_size(const Argv& argv, std::initializer_list<const char*> flags) {
+  for (const char* flag : flags) {
+    const std::optional<Argv> values = values_of(argv, flag);
+    if (!values) continue;
+    const std::string text = join(*values, " ");
+    uint8_t size = 0;
+    std::from_chars(text.data(), text.data() + text.size(), size);
+    return size;
+  }
+  return 1;
+}
+
+// 0 if a file of options may ask for anything, or if the engine has several GPUs and they are not Stoker's to choose.
+int engine_gpus(const CommandConfig& command) {
+  constexpr int kMostGpus = 256;
+  const Argv& argv = command.argv;
+  int64_t gpus = parallel_size(argv, {"--tensor-parallel-size", "-tp", "--tp-size", "--tp"});
+  gpus *= parallel_size(argv, {"--pipeline-parallel-size", "-pp", "--pp-size", "--pp"});
+  gpus *= parallel_size(argv, {"--prefill-context-parallel-size", "-pcp"});
+  if (!values_of(argv, "--enable-dp-attention"))  // with which SGLang divides the tensor-parallel ranks instead
+    gpus *= parallel_size(argv, {"--data-parallel-size", "-dp", "--dp-size", "--dp"});
+  const bool chooses_its_own =
+      has_any_flag(argv, {"--nnodes", "-n", "--data-parallel-size-local", "-dpl", "--data-parallel-rank", "-dpn",
+                          "--data-parallel-address", "-dpa", "--headless", "--base-gpu-id", "--gpu-id-step"}) ||
+      std::ranges::any_of(argv, [](const std::string& word) { return word == "ray" || word.ends_with("=ray"); }) ||
+      command.env.contains("CUDA_VISIBLE_DEVICES");
+  return values_of(argv, "--config") || gpus > kMostGpus || (gpus > 1 && chooses_its_own) ? 0 : static_cast<int>(gpus);
+}
+
+// A transfer hands GPU memory to other programs, which a slab does not allow. vLLM's sleep mode and SGLang's memory
+// saver have allocators of their own.
 bool rules_out_slabs(const Argv& argv) {
-  return values_of(argv, "--enable-sleep-mode") || std::ranges::any_of(argv, [](const std::string& word) {
+  return has_any_flag(argv, {"--enable-sleep-mode", "--enable-memory-saver", "--disaggregation-mode"}) ||
+         std::ranges::any_of(argv, [](const std::string& word) {
            return word.find("transfer") != std::string::npos && word.starts_with("--");
          });
+}
+
+void set_gpus_and_slabs(CommandConfig& command, const GivenKeys& given) {
+  const int gpus = engine_gpus(command);
+  if (command.gpus == 0 && gpus > 1 && (command.devices.empty() || gpus == std::ssize(command.devices)))
+    command.gpus = gpus;
+  if (!given.slabs) command.slabs = gpus > 0 && !rules_out_slabs(command.argv);
 }
 
 bool keeps_what_clients_give(const CommandConfig& command) {
@@ -126,10 +139,7 @@ void apply_vllm_preset(WorkerConfig& worker, const GivenKeys& given) {
   if (runs_vllm(command.argv)) command.served_names = served_names(command.argv);
   command.env.try_emplace("UV_USE_IO_URING", "0");  // CRIU cannot dump the ring that uvloop would open
   if (!command.canary) command.canary = canary_for(command, "", "VLLM_API_KEY");
-  const int gpus = vllm_gpus(command);
-  if (command.gpus == 0 && gpus > 1 && (command.devices.empty() || gpus == std::ssize(command.devices)))
-    command.gpus = gpus;
-  if (!given.slabs) command.slabs = gpus > 0 && !rules_out_slabs(command.argv);
+  set_gpus_and_slabs(command, given);
   if (given.preset && !command.slabs) sleep_through_checkpoints(command, given);
   command.holds_only_cache = !keeps_what_clients_give(command);
 }
@@ -143,7 +153,7 @@ void apply_sglang_preset(CommandConfig& command, const GivenKeys& given) {
     if (std::getenv(name) == nullptr) command.env.try_emplace(name, "0");
   }
   if (!command.canary) command.canary = canary_for(command, "", /*key_variable=*/"");
-  if (!given.slabs) command.slabs = command.devices.size() <= 1 && !rules_out_slabs(command.argv);
+  set_gpus_and_slabs(command, given);
   command.holds_only_cache = true;
 }
 

@@ -276,7 +276,7 @@ TEST(Config, SglangIsRecognisedAndGivenWhatItLacks) {
   const CommandConfig own =
       command_of(R"(command = ["python", "-m", "sglang.launch_server", "--model-path", "m", "--tp", "2"]
 env = {SGLANG_PYSPY_DUMP_BEFORE_CRASH = "1"})");
-  EXPECT_TRUE(own.served_names == Argv{"m"} && !own.slabs);
+  EXPECT_TRUE(own.served_names == Argv{"m"} && own.gpus == 2);
   EXPECT_EQ(own.env.at("SGLANG_PYSPY_DUMP_BEFORE_CRASH"), "1");
   EXPECT_EQ(command_of("command = [\"start.sh\"]\npreset = \"sglang\"").engine, KnownEngine::kSglang);
 }
@@ -300,6 +300,18 @@ TEST(Config, VllmsFlagsGiveItsNumberOfGpus) {
   for (const char* unknown : {R"("-tp", "8", "--nnodes", "2")", R"("-tp", "8", "--distributed-executor-backend=ray")",
                               R"("-tp", "many")", R"("-tp")", R"("-tp", "200", "-pp", "200")"})
     EXPECT_EQ(vllm(unknown), std::tuple(1, false, false)) << unknown;
+}
+
+TEST(Config, SglangsFlagsGiveItsNumberOfGpus) {
+  const auto sglang = [](const std::string& flags) {
+    const CommandConfig command = command_of(R"(command = ["sglang", "serve", "m", )" + flags + "]");
+    return std::tuple(gpu_count(command), command.slabs);
+  };
+  EXPECT_EQ(sglang(R"("--tp-size", "2", "--dp", "2", "--pp-size=2")"), std::tuple(8, true));
+  EXPECT_EQ(sglang(R"("--tp", "4", "--dp", "2", "--enable-dp-attention")"), std::tuple(4, true));
+  for (const char* no_slabs : {R"("--tp", "2", "--base-gpu-id", "4")", R"("--config", "a.yaml")",
+                               R"("--enable-memory-saver")", R"("--disaggregation-mode", "decode")"})
+    EXPECT_EQ(sglang(no_slabs), std::tuple(1, false)) << no_slabs;
 }
 
 TEST(Config, LlamaServerIsRecognisedAndGivenWhatItLacks) {
