@@ -86,12 +86,12 @@ class StreamCases:
         reading.result().assert_same(undisturbed)
 
     def test_a_stream_goes_on_after_the_engine_has_hung(self, server, pool):
-        question = STORY | {"max_tokens": 200, "ignore_eos": True}
+        question = STORY | {"max_tokens": 200 if HAS_GPU else 40, "ignore_eos": True}
         engine = self.engine(server)
         answer, reading = begin(server, pool, question, "X-Hold", -1)
         wait_for(lambda: answer.events > 2, "a part of the answer")
         engine.suspend()
-        assert reading.result().tokens() == 200
+        assert reading.result().tokens() == question["max_tokens"]
         assert server.log().count("it hung") == 1
 
     def test_a_stream_that_kills_every_successor_is_refused(self, server, pool):
