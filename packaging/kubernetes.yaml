@@ -1,4 +1,4 @@
-# Stoker on Kubernetes 1.30 or later. docs/reference/install.md says what to create and change first.
+# Stoker on Kubernetes 1.30 or later. docs/guides/systemd-kubernetes.md says what to create and change first.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -30,7 +30,14 @@ kind: Deployment
 metadata:
   name: stoker
 spec:
-  replicas: 1
+  # One serves while the other is replaced. With a single GPU set 1: an update then leaves a gap.
+  replicas: 2
+  # More than the startup probe allows.
+  progressDeadlineSeconds: 1500
+  # An old pod gives up its GPU first. By default it would wait for a new pod, which waits for a GPU.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels:
       app.kubernetes.io/name: stoker
@@ -53,7 +60,6 @@ spec:
             # Below the volume's root, so that Stoker creates it, owner-only. Set no fsGroup: it would open the store
             # to the group, and Stoker refuses a store that others can write to.
             - {name: STOKER_SNAPSHOT_DIR, value: /shared/snapshots}
-            # A snapshot is stale if the model's files have other times, as a second download would.
             - {name: HF_HOME, value: /shared/models}
           ports:
             - {name: http, containerPort: 8000}

@@ -11,8 +11,9 @@ from support.server import stoker
 markdown_it = pytest.importorskip("markdown_it")
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+IN_A_MACHINE = ROOT / "docs/guides/systemd-kubernetes.md"  # tests/cluster follows this one
 # The pages that test_guides.py follows from start to end. The blocks of the others are tried one by one.
-WALKS = [PAGES[0], *(page for page in PAGES if page.parent.name == "guides" and "systemd" not in page.name)]
+WALKS = [PAGES[0], *(page for page in PAGES if page.parent.name == "guides" and page != IN_A_MACHINE)]
 
 # Programs that take the place of engines which need a GPU.
 ENGINES = ROOT / "tests/docs/stand_ins"
@@ -21,7 +22,8 @@ ENGINES = ROOT / "tests/docs/stand_ins"
 NOT_RUN = {
     r"^(tools/(quickstart|test|package)|ninja|\.deps/venv/bin/pytest) ": "it would rebuild or rerun what is under test",
     r"^(pip install|apt install|cmake --install|tar) ": "tests/packaging installs in this way",
-    r"^(systemctl|docker|kubectl) |\| ssh ": "it needs a service manager, an engine, a cluster or another host",
+    r"^(systemctl|kubectl) |^(mkdir|echo .*) /etc/stoker": "tests/cluster runs it in a virtual machine",
+    r"^docker |\| ssh ": "it needs Docker's engine, or another host",
     r"stoker (tune|bench kernels)|stoker-bench-decode|^compute-sanitizer|--quantize fp8|--decode-sms": "it needs a GPU",
     r"stoker bench .*vllm|-m sglang": "it needs that engine and a GPU",
 }

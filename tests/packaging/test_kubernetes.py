@@ -43,7 +43,7 @@ def test_the_manifest_fits_the_schema(version):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"), [("livenessProbe", "livelinessProbe"), ("replicas: 1", "replicas: one"), ("claimName", "name")]
+    ("right", "wrong"), [("livenessProbe", "livelinessProbe"), ("replicas: 2", "replicas: II"), ("claimName", "name")]
 )
 def test_the_schema_refuses_a_slip(right, wrong):
     with pytest.raises(kubernetes_validate.ValidationError):
@@ -58,6 +58,8 @@ def test_the_parts_of_the_manifest_agree():
     assert OBJECTS["Service"]["spec"]["selector"] == POD["metadata"]["labels"]
     leaving_s = CONTAINER["lifecycle"]["preStop"]["sleep"]["seconds"] + int(config["drain_timeout"].removesuffix("s"))
     assert POD["spec"]["terminationGracePeriodSeconds"] > leaving_s
+    starting_s = CONTAINER["startupProbe"]["periodSeconds"] * CONTAINER["startupProbe"]["failureThreshold"]
+    assert OBJECTS["Deployment"]["spec"]["progressDeadlineSeconds"] > starting_s
     assert CONTAINER["image"] == stoker("--version").stdout.strip().replace(" ", ":")
     assert CONTAINER["args"] == json.loads(re.search(r"^CMD (.*)", DOCKERFILE.read_text(), re.MULTILINE)[1])
 
