@@ -1,7 +1,8 @@
-"""slab_server.py PORT MIB [child|busy]: a program that knows nothing of Stoker, and has that much GPU memory.
+"""slab_server.py PORT MIB [child|busy|polling]: a program that knows nothing of Stoker, and has that much GPU memory.
 
 A third of it holds "weights" that are never written again, and the rest is a cache of zeros. With `child`, a child
 process holds the memory, and is replaced when it exits in good order. With `busy`, a thread keeps reading the weights.
+With `polling`, one keeps asking about a stream.
 """
 
 import ctypes
@@ -56,6 +57,8 @@ def load():
     note("cache", "")
     if "busy" in sys.argv:
         threading.Thread(target=keep_reading, args=[context], daemon=True).start()
+    if "polling" in sys.argv:
+        threading.Thread(target=keep_polling, args=[context], daemon=True).start()
 
 
 def keep_reading(context):
@@ -63,6 +66,13 @@ def keep_reading(context):
     while note("weights") == BIRTH:
         time.sleep(0.001)
     os.abort()
+
+
+def keep_polling(context):
+    cuda("cuCtxPushCurrent_v2", context)
+    while True:
+        time.sleep(0.001)
+        driver.cuStreamQuery(None)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -176,8 +176,9 @@ def test_the_gpu_holder_of_a_program_that_was_started_cold_is_watched_too(on_fak
     assert server.recovery_from(pid)["route"] == "cold"
 
 
-def test_a_thread_that_uses_the_gpu_waits_while_the_slabs_are_away(on_a_gpu):
-    server = on_a_gpu(slab_program(30, "busy", recovery=["standby", "snapshot"]))
+@pytest.mark.parametrize("thread", ["busy", "polling"])
+def test_a_thread_that_uses_the_gpu_waits_while_the_slabs_are_away(on_a_gpu, thread):
+    server = on_a_gpu(slab_program(30, thread, recovery=["standby", "snapshot"]))
     birth = server.get()["birth"]
     server.wait(standby=1)
     assert server.kill_worker()["route"] == "standby" and contents(server) == (birth, birth, "")

@@ -1,9 +1,11 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <thread>
 
 #include "base/text.h"
 #include "tests/support/fake_cuda/fake_cuda.h"
@@ -164,6 +166,15 @@ FAKE_API cu::Result cuCtxPopCurrent_v2(cu::Context* context) {
 FAKE_API cu::Result cuCtxSetLimit(int /*limit*/, size_t /*value*/) { return enter_with_context(__func__); }
 
 FAKE_API cu::Result cuCtxSynchronize() { return enter_with_context(__func__); }
+
+// Where most calls wait for the restore, the real driver crashes in this one.
+FAKE_API cu::Result cuStreamQuery(void* /*stream*/) {
+  while (this_process() != nullptr && this_process()->state != kRunning) {
+    if (this_process()->state == kCheckpointed) ::raise(SIGSEGV);
+    std::this_thread::yield();
+  }
+  return enter_with_context(__func__);
+}
 
 FAKE_API cu::Result cuMemGetInfo_v2(size_t* free, size_t* total) {
   *free = free_bytes(this_process()->gpus.at(std::max(current_device(), 0)));

@@ -14,8 +14,8 @@ namespace {
 // A busy program must not be able to keep the gate from closing.
 pthread_rwlock_t gate = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 
-// The driver has about 150 such functions, counting each version and the variants for a thread's own stream.
-constexpr size_t kMostGated = 384;
+// The driver has about 300 such functions, counting each version and the variants for a thread's own stream.
+constexpr size_t kMostGated = 512;
 std::array<std::atomic<void*>, kMostGated> gated_functions;
 
 // No gated function has more arguments. On x86-64, passing on more than the caller gave does no harm.
@@ -52,10 +52,10 @@ void close_gate() { ::pthread_rwlock_wrlock(&gate); }
 void open_gate() { ::pthread_rwlock_unlock(&gate); }
 
 bool needs_gate(std::string_view name) {
-  constexpr std::array<std::string_view, 11> kPrefixes{
-      "cuLaunchKernel",    "cuLaunchCooperative",   "cuGraphLaunch",       "cuMemcpy",
-      "cuMemset",          "cuStreamWriteValue",    "cuStreamWaitValue",   "cuStreamBatchMemOp",
-      "cuTensorMapEncode", "cuPointerGetAttribute", "cuMemGetAddressRange"};
+  constexpr std::array kPrefixes{
+      "cuLaunchKernel",    "cuLaunchCooperative",   "cuGraphLaunch",        "cuMemcpy",     "cuMemset",
+      "cuTensorMapEncode", "cuPointerGetAttribute", "cuMemGetAddressRange", "cuMemGetInfo", "cuStream",
+      "cuEvent",           "cuCtxSynchronize",      "cuCtxSetCurrent"};
   return std::ranges::any_of(kPrefixes, [name](std::string_view prefix) { return name.starts_with(prefix); });
 }
 

@@ -183,6 +183,11 @@ STOKER_GATED(cuMemsetD8_v2)
 STOKER_GATED(cuMemsetD32_v2)
 STOKER_GATED(cuMemsetD8Async)
 STOKER_GATED(cuMemsetD32Async)
+STOKER_GATED(cuStreamQuery)
+STOKER_GATED(cuStreamSynchronize)
+STOKER_GATED(cuEventQuery)
+STOKER_GATED(cuEventSynchronize)
+STOKER_GATED(cuCtxSynchronize)
 
 // Python's multiprocessing ends its children this way, which passes by the handlers of exit().
 STOKER_EXPORT void _exit(int status) {  // NOLINT(bugprone-reserved-identifier): it is the C library's
