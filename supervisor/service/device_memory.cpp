@@ -53,7 +53,9 @@ uint64_t DeviceMemory::bytes(size_t device) const {
   // An instance of unknown size still counts.
   const uint64_t each = std::max<uint64_t>(program_.footprint_on(device).replicas / context_.config.replicas, 1);
   for (const auto& instance : context_.instances.all()) {
-    if (!context_.gpu() || instance->state() == Instance::State::kGone || instance->suspended()) continue;
+    // One that is checkpointed only for a snapshot or a restore is about to take its memory back.
+    if (!context_.gpu() || instance->state() == Instance::State::kGone || instance->state() == Instance::State::kParked)
+      continue;
     const ProcessInstance& processes = processes_of(*instance);
     // A standby that waits for slabs has none, and a replica may have more than it had when it was measured.
     total += processes.baseline ? each - std::min(each - 1, context_.slab_bytes[device])

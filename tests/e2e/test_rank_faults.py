@@ -61,6 +61,7 @@ def expect_nothing_left(server, fake_host, mib):
 @pytest.mark.parametrize("gpus", SIZES)
 def test_a_failure_on_any_gpu_at_any_step_costs_only_time(on_fake_gpus, fake_host, gpus, operation):
     server = on_fake_gpus({"app": ranks_program(gpus)}, gpus)
+    server.http.headers["Connection"] = "close"  # so that no connection is left among the descriptors
     once = fake_host.faults / "once"
     server.wait()
     server.cli("stop", "app")

@@ -82,6 +82,7 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes) {
   const std::string prefix = formatted("{}{}:", memory_prefix(), gpu);
   const std::string process = process_name();
   std::set<std::string> allocations;
+  std::set<std::string> charged;
   uint64_t used = taken_by_others(gpu);
   const auto note = [&](const std::string& text) {
     const size_t at = text.find(prefix);
@@ -95,16 +96,19 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes) {
     if (std::isdigit(folder.path().filename().string().front()) == 0) continue;
     const pid_t pid = std::stoi(folder.path().filename());
     bool uses_cuda = false;
-    uint64_t of_process = 0;  // as with the real driver, that includes the allocations that it has handles of
+    uint64_t of_process = 0;
+    std::set<std::string> handles;
     for (const auto& [fd, name] : memfds_of(folder.path())) {
       note(name);
-      if (const size_t at = name.find(prefix); at != std::string::npos)
-        of_process += std::stoull(name.substr(at + prefix.size()));
+      if (const size_t at = name.find(prefix); at != std::string::npos) handles.insert(name.substr(at + prefix.size()));
       if (name.find(process) == std::string::npos || std::exchange(uses_cuda, true)) continue;
       const uint64_t bytes = private_bytes_on(gpu, fd);
       used += bytes;
       of_process += bytes;
     }
+    // A process's figure includes the allocations that it has handles of. One that is shared counts for one process.
+    for (const std::string& handle : handles)
+      of_process += uses_cuda && charged.insert(handle).second ? std::stoull(handle) : 0;
     if (private_bytes != nullptr && uses_cuda) (*private_bytes)[pid] = of_process;
     std::ifstream maps(uses_cuda ? folder.path() / "maps" : "");
     for (std::string line; std::getline(maps, line);) note(line);
