@@ -1,7 +1,9 @@
 #include "supervisor/process/services.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <netinet/in.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -39,11 +41,21 @@ bool is_outside_port(const fs::path& service, const std::vector<pid_t>& own) {
   return has_listener(port) && std::ranges::count(tcp_sockets(own), port, &TcpSocket::port) == 0;
 }
 
+// A socket's file stays when it is closed. A datagram socket finds out which it is without disturbing a listener.
+bool is_abandoned(const fs::path& service) {
+  const UniqueFd file(::open(service.c_str(), O_PATH | O_CLOEXEC));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  formatted("/proc/self/fd/{}", file.get()).copy(address.sun_path, sizeof address.sun_path - 1);
+  const UniqueFd probe(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return ::connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
+         errno == ECONNREFUSED;
+}
+
 // By its last name, since the program may have spelled the folder in another way when it bound the socket.
 bool is_outside_socket(const fs::path& service, const std::vector<pid_t>& own) {
   std::error_code gone;
   const auto is_it = [&service](const fs::path& name) { return name.filename() == service.filename(); };
-  return fs::is_socket(service, gone) &&
+  return fs::is_socket(service, gone) && !is_abandoned(service) &&
          std::ranges::none_of(own, [&](pid_t pid) { return std::ranges::any_of(bound_socket_names(pid), is_it); });
 }
 

@@ -519,6 +519,8 @@ def test_connections_to_itself_to_nobody_and_to_a_model_hub_are_no_inputs(app, f
             links = socket.create_connection(own[0].getsockname()), socket.socket(socket.AF_UNIX)
             links[1].connect("tmp/own")
             ends = [listener.accept() for listener in own]
+            with socket.create_server("tmp/closed", family=socket.AF_UNIX), socket.socket(socket.AF_UNIX) as greeting:
+                greeting.connect("tmp/closed")  # whose file stays, as that of vLLM's handshake does
             answer = str
         """
         inherited = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}/"}
