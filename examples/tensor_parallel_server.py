@@ -36,7 +36,7 @@ class Shard:
         torch.set_num_threads(1)
         if gpus:
             torch.cuda.set_device(self._device)
-        store = dist.TCPStore("127.0.0.1", store_port)
+        store = dist.TCPStore("127.0.0.1", store_port)  # type: ignore[attr-defined]
         dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=ranks)
 
         seed = torch.Generator().manual_seed(0)
@@ -102,7 +102,7 @@ class Ranks:
             self._processes.append(context.Process(target=run_rank, args=(rank, count, far)))
             self._processes[-1].start()
         threading.Thread(target=self._watch, daemon=True).start()
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
         for link in self._links:
             link.send(self._store.port)
         for link in self._links:

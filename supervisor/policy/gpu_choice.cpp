@@ -8,7 +8,7 @@ namespace stoker {
 std::vector<Gpu> choose_gpus(std::vector<GpuOffer> offers, size_t count, size_t turn) {
   if (offers.empty()) return {};
   const auto share = [](const GpuOffer& offer) { return offer.free_bytes / (offer.claims + 1); };
-  std::ranges::rotate(offers, offers.begin() + static_cast<ptrdiff_t>(turn % offers.size()));
+  std::ranges::rotate(offers, offers.begin() + static_cast<std::ptrdiff_t>(turn % offers.size()));
   std::map<std::string, std::vector<Gpu>> by_type;
   while (!offers.empty()) {
     constexpr uint64_t kSlackInAGpu = 32;

@@ -54,6 +54,13 @@ uint64_t taken_by_others(GpuId gpu) {
   return mib << 20;
 }
 
+// A process's figure includes the allocations that it has handles of. One that is shared counts for one process.
+uint64_t charge(const std::set<std::string>& handles, std::set<std::string>& charged) {
+  uint64_t bytes = 0;
+  for (const std::string& handle : handles) bytes += charged.insert(handle).second ? std::stoull(handle) : 0;
+  return bytes;
+}
+
 }  // namespace
 
 // The memfd has no size at first, whether cuInit makes it or CRIU, and a read of it would then end this process.
@@ -106,11 +113,9 @@ uint64_t free_bytes(GpuId gpu, std::map<pid_t, uint64_t>* private_bytes) {
       used += bytes;
       of_process += bytes;
     }
-    // A process's figure includes the allocations that it has handles of. One that is shared counts for one process.
-    for (const std::string& handle : handles)
-      of_process += uses_cuda && charged.insert(handle).second ? std::stoull(handle) : 0;
-    if (private_bytes != nullptr && uses_cuda) (*private_bytes)[pid] = of_process;
-    std::ifstream maps(uses_cuda ? folder.path() / "maps" : "");
+    if (!uses_cuda) continue;
+    if (private_bytes != nullptr) (*private_bytes)[pid] = of_process + charge(handles, charged);
+    std::ifstream maps(folder.path() / "maps");
     for (std::string line; std::getline(maps, line);) note(line);
   }
   return kFreeBytes - std::min(kFreeBytes, used);

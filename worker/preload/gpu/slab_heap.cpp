@@ -154,7 +154,8 @@ bool SlabHeap::free(cu::Address address) {
     lock.unlock();
     cu::synchronize.attempt();
     lock.lock();
-    if ((found = mappings_.find(address)) == mappings_.end()) return false;
+    found = mappings_.find(address);
+    if (found == mappings_.end()) return false;
     cu::unmap.attempt(address, found->second.bytes);
     cu::free_addresses.attempt(address, found->second.bytes);
     freed = forget(found);
