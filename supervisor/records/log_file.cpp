@@ -9,6 +9,8 @@
 
 namespace stoker {
 
+void LogFile::create() const { const UniqueFd file(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)); }
+
 void LogFile::append(std::string_view line) {
   try {
     write(line);

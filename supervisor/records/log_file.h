@@ -17,6 +17,8 @@ class LogFile {
 
   static fs::path previous(const fs::path& path) { return path.string() + ".1"; }
 
+  // Makes the file, empty, if it is not there and can be made.
+  void create() const;
   void append(std::string_view line);
   // Makes what has been appended durable, in the background.
   void sync() const;

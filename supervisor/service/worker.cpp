@@ -20,6 +20,7 @@ std::unique_ptr<Program> make_program(WorkerContext& context, std::unique_ptr<Ro
 
 Surroundings surroundings_on(Host& host, const std::string& name) {
   const auto log = std::make_shared<LogFile>(host.state.log(name));
+  log->create();  // so that `stoker logs` knows a worker that has written nothing
   return {.make_version = [&host, log](const WorkerConfig& config,
                                        Gate& gate) { return std::make_shared<HostedVersion>(host, config, gate, log); },
           .record =

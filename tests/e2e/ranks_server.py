@@ -26,7 +26,6 @@ parser.add_argument("-tp", type=int)
 parser.add_argument("--mib", default="4", help="of each rank's weights; the last is that of the rest")
 parser.add_argument("--also", default="", help="something that a test is about")
 options = parser.parse_args()
-print("starting", options.tp, "ranks")
 
 BIRTH = uuid.uuid4().hex  # the same in every copy of one snapshot
 MAILBOX = c_size_t(2 << 20)

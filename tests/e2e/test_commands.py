@@ -60,7 +60,7 @@ def test_a_request_that_may_have_been_acted_on_is_sent_again_only_if_that_is_saf
     pid = server.wait()
     with ThreadPoolExecutor() as pool:
         asking = pool.submit(server.http.post, "/hang", content="my body")
-        wait_for(lambda: "hanging" in server.cli("logs", "app", expect=None).stdout, "the request to arrive")
+        wait_for(lambda: "hanging" in server.cli("logs", "app").stdout, "the request to arrive")
         (tmp_path / "go-on").touch()
         os.kill(pid, signal.SIGKILL)
         response = asking.result()

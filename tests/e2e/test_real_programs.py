@@ -127,7 +127,7 @@ def test_the_shared_kv_example(start, tmp_path):
     server = example(start, tmp_path, "shared_kv.toml", device="cpu")
 
     def position():
-        lines = [line.split() for line in server.cli("logs", "consumer", expect=None).stdout.splitlines()]
+        lines = [line.split() for line in server.cli("logs", "consumer").stdout.splitlines()]
         seen = [(int(line[-3]), int(line[-1])) for line in lines if "holds" in line]
         assert all(where == value for where, value in seen)
         return seen[-1][0] if seen else 0
