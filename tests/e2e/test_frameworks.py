@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.models import seeded_model
-from support.server import write_config
+from support.server import wait_for, write_config
 
 pytestmark = pytest.mark.gpu
 SERVER = Path(__file__).with_name("framework_server.py")
@@ -55,14 +55,14 @@ def test_a_program_that_shares_its_memory_with_a_child_runs_without_slabs(serve)
 
 @pytest.mark.skipif(not shutil.which("vllm"), reason="no vLLM")
 @pytest.mark.timeout(600)
-def test_weights_of_vllm_that_were_overwritten_are_repaired(serving):
+def test_weights_of_vllm_that_were_overwritten_are_repaired(start, tmp_path):
     command = ["vllm", "serve", seeded_model("llama-3.2-1b"), "--enforce-eager", "--max-model-len", "256"]
     command += ["--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.05"]
     command += ["--worker-extension-cls", "engine_faults.Damage"]
     path = os.pathsep.join(filter(None, [str(SERVER.parent), os.environ.get("PYTHONPATH")]))
-    server = serving(
-        {"vllm": {"command": command, "standby": 1, "env": {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}}}
-    )
+    keys = {"command": command, "standby": 1, "env": {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}}
+    server = start("run", "-c", write_config(tmp_path / "stoker.toml", {"vllm": keys}))
+    wait_for(lambda: server.worker()["state"] != "starting", "vLLM", patience=400)
     right = server.text()
     server.wait(standby=1)
     (overwritten,) = server.http.post("/collective_rpc", json={"method": "overwrite_weights"}).json()["results"]

@@ -13,6 +13,8 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("vllm"), reason="no vLLM"),
 ]
 
+WORDS_AND_A_CALL = "I will look." + CALL.replace("\n", "")  # vLLM takes no choice of several lines
+
 # Each with what shows that it tests what its name says.
 QUESTIONS = {
     "multi-byte": (MULTI_BYTE | {"logprobs": 2}, lambda choice: not choice.text.isascii()),
@@ -20,13 +22,13 @@ QUESTIONS = {
     "JSON": (JSON_ANSWER, lambda choice: json.loads(choice.text)["city"] == "Paris"),
     "penalties": (
         {
-            "prompt": "no no no no no no",
+            "prompt": " no" * 30,
             "max_tokens": 10,
-            "frequency_penalty": 1.5,
+            "frequency_penalty": 2,
             "presence_penalty": 1,
             "echo": True,
         },
-        lambda choice: 6 < choice.text.count("no") < 16,
+        lambda choice: 30 < choice.text.count(" no") < 40,
     ),
     "seed": (STORY | {"temperature": 1, "seed": 5, "return_token_ids": True}, lambda choice: choice.token_ids),
     "n": (
@@ -40,7 +42,7 @@ QUESTIONS = {
     ),
     "hidden reasoning": (chat("Hi", include_reasoning=False, max_tokens=16), lambda choice: not choice.reasoning),
     "tool call": (
-        chat("Is it cold?", tools=TOOLS, structured_outputs={"choice": [f"I will look.{CALL}"]}, max_tokens=80),
+        chat("Is it cold?", tools=TOOLS, structured_outputs={"choice": [WORDS_AND_A_CALL]}, max_tokens=80),
         lambda choice: choice.calls == {0: [1, "weather", '{"city": "Oslo"}']},
     ),
     "required tool call": (
@@ -54,7 +56,7 @@ QUESTIONS = {
 def server(smollm, tmp_path_factory):
     """In float32, so that a pass over a journal rounds too little to choose other tokens than the steps did."""
     command = ["vllm", "serve", smollm, "--served-model-name", "m", "--dtype", "float32", "--enforce-eager"]
-    command += ["--max-model-len", "256", "--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.1"]
+    command += ["--max-model-len", "256", "--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.03"]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--middleware", "engine_faults.Faults"]
     command += ["--reasoning-parser-plugin", E2E / "vllm_reasoning.py", "--reasoning-parser", "until-question"]
     command += ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
