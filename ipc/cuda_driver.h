@@ -46,7 +46,11 @@ struct AllocationProperties {
   int type = kPinned;
   int handle_types = kPosixDescriptor;
   Location location;
-  std::array<uint64_t, 2> unused{};
+  uint64_t for_windows = 0;
+  uint8_t compression = 0;
+  uint8_t for_rdma = 0;
+  uint16_t usage = 0;
+  uint32_t reserved = 0;
 };
 
 struct Access {

@@ -1,8 +1,11 @@
-"""slab_server.py PORT MIB [child|busy|polling]: a program that knows nothing of Stoker, and has that much GPU memory.
+"""slab_server.py PORT MIB [HOW]: a program that knows nothing of Stoker, and has that much GPU memory.
 
-A third of it holds "weights" that are never written again, and the rest is a cache of zeros. With `child`, a child
-process holds the memory, and is replaced when it exits in good order. With `busy`, a thread keeps reading the weights.
-With `polling`, one keeps asking about a stream.
+A third of it holds "weights" that are never written again, and the rest is a cache of zeros. HOW is one of:
+
+    child    a child process holds the memory, and is replaced when it exits in good order
+    busy     a thread keeps reading the weights
+    polling  a thread keeps asking about a stream
+    virtual  the program maps its memory itself, as JAX does
 """
 
 import ctypes
@@ -19,6 +22,7 @@ BIRTH = uuid.uuid4().hex  # the same in every copy of one snapshot
 PLACES = {"weights": 5 << 20, "cache": 3 << 20}  # where each has its note
 driver = ctypes.CDLL("libcuda.so.1")
 memory = {}
+handles = {}  # of virtual memory, by its address
 
 
 def cuda(call, *arguments):
@@ -32,8 +36,32 @@ def found_as_a_runtime_does(name):
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(function.value)
 
 
+def allocate_virtual(address, size):
+    handle, none = ctypes.c_uint64(), ctypes.c_uint64(0)
+    cuda("cuMemCreate", ctypes.byref(handle), size, (ctypes.c_int * 8)(1, 1, 1, 0), none)
+    cuda("cuMemAddressReserve", address, size, none, none, none)
+    cuda("cuMemMap", address._obj, size, none, handle, none)
+    handles[address._obj.value] = handle, size
+    return driver.cuMemSetAccess(address._obj, size, (ctypes.c_int * 3)(1, 0, 3), ctypes.c_size_t(1))
+
+
+def free(address):
+    if address not in handles:
+        return cuda("cuMemFree_v2", ctypes.c_void_p(address))
+    handle, size = handles.pop(address)
+    cuda("cuMemUnmap", ctypes.c_void_p(address), size)
+    return cuda("cuMemRelease", handle)
+
+
+def export(address):
+    descriptor = ctypes.c_int()
+    cuda("cuMemExportToShareableHandle", ctypes.byref(descriptor), handles[address][0], 1, ctypes.c_uint64(0))
+    os.close(descriptor.value)
+
+
 def allocate(name, mib, function):
     address = ctypes.c_void_p()
+    function = allocate_virtual if "virtual" in sys.argv else function
     assert function(ctypes.byref(address), ctypes.c_size_t(mib << 20)) == 0, "out of memory"
     memory[name] = address.value
 
@@ -88,7 +116,9 @@ class Handler(BaseHTTPRequestHandler):
                 ctypes.c_size_t(1 << 20),
             )
         if verb == "free":
-            cuda("cuMemFree_v2", ctypes.c_void_p(memory.pop(rest)))
+            free(memory.pop(rest))
+        if verb == "export":
+            export(memory[rest])
         if verb == "allocate":
             allocate("cache", int(rest), driver.cuMemAlloc_v2)
         answer = {name: note(name) for name in memory} | {"birth": BIRTH, "pid": os.getpid()}

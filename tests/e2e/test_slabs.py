@@ -72,6 +72,33 @@ def test_memory_that_is_freed_goes_back_to_the_card(on_fake_gpus, fake_host):
     assert (contents(server), fake_host.used_mib()) == ((birth, birth, ""), 30)
 
 
+def test_large_virtual_memory_is_a_slab_and_its_handle_stays_valid(on_a_gpu):
+    server = on_a_gpu(slab_program(96, "virtual", recovery=["standby", "snapshot"]))
+    birth = server.get()["birth"]
+    for request, repaired in [("/write/weights/wrong", 2 * MIB), ("/free/cache", 0), ("/write/cache/private", 2 * MIB)]:
+        server.wait(standby=1)
+        server.get(request)
+        recovery = server.kill_worker()
+        assert (recovery["route"], recovery["repaired_bytes"]) == ("standby", repaired)
+        assert contents(server) == (birth, birth, "")
+
+
+def test_virtual_memory_that_is_freed_or_exported_is_no_longer_the_supervisors(on_fake_gpus, fake_host):
+    server = on_fake_gpus({"app": slab_program(96, "virtual", recovery=["cold"])})
+    pid = server.wait()
+    server.get("/export/weights")
+    server.get("/free/weights")
+    assert fake_host.used_mib() == 64
+    server.get("/free/cache")
+    assert fake_host.used_mib() == 0 and server.pids() == [pid]
+
+
+def test_a_copy_that_exports_its_virtual_memory_goes_on_without_slabs(on_fake_gpus):
+    server = on_fake_gpus({"app": slab_program(96, "virtual", retry_safe=True)})
+    server.get("/export/weights")
+    assert "cuMemExportToShareableHandle" in server.events("slabs_given_up")[0]["message"]
+
+
 def test_a_park_keeps_what_the_program_has_written(on_a_gpu):
     server = on_a_gpu(slab_program())
     before = server.get("/write/cache/kept")

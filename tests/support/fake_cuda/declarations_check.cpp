@@ -88,6 +88,8 @@ static_assert(offsetof(RestoreArguments, pair_count) == offsetof(CUcheckpointRes
 static_assert(offsetof(Location, id) == offsetof(CUmemLocation, id));
 static_assert(offsetof(AllocationProperties, handle_types) == offsetof(CUmemAllocationProp, requestedHandleTypes));
 static_assert(offsetof(AllocationProperties, location) == offsetof(CUmemAllocationProp, location));
+static_assert(offsetof(AllocationProperties, compression) == offsetof(CUmemAllocationProp, allocFlags.compressionType));
+static_assert(offsetof(AllocationProperties, usage) == offsetof(CUmemAllocationProp, allocFlags.usage));
 static_assert(offsetof(Access, flags) == offsetof(CUmemAccessDesc, flags));
 static_assert(offsetof(LockArguments, timeout_ms) == offsetof(CUcheckpointLockArgs, timeoutMs));
 

@@ -107,37 +107,37 @@ STOKER_EXPORT cu::Result cuCtxEnablePeerAccess(cu::Context peer, unsigned flags)
   }
 }
 
-#define STOKER_FOR_RANKS(method, ...) \
-  return has_ranks() ? SlabHeap::of_this_process().method(__VA_ARGS__) : call_driver(__func__, __VA_ARGS__)
-
 STOKER_EXPORT cu::Result cuMemCreate(cu::Allocation* handle, size_t bytes, const cu::AllocationProperties* properties,
                                      uint64_t flags) {
-  STOKER_FOR_RANKS(create, handle, bytes, properties, flags);
+  return SlabHeap::of_this_process().create(handle, bytes, properties, flags);
 }
 
 STOKER_EXPORT cu::Result cuMemImportFromShareableHandle(cu::Allocation* handle, void* shared, int type) {
-  STOKER_FOR_RANKS(import_handle, handle, shared, type);
+  return SlabHeap::of_this_process().import_handle(handle, shared, type);
 }
 
 STOKER_EXPORT cu::Result cuMemExportToShareableHandle(void* shared, cu::Allocation handle, int type, uint64_t flags) {
-  STOKER_FOR_RANKS(export_handle, shared, handle, type, flags);
+  if (!has_ranks() && !SlabHeap::of_this_process().disown(handle)) return give_up_slabs(__func__);
+  return SlabHeap::of_this_process().export_handle(shared, handle, type, flags);
 }
 
 STOKER_EXPORT cu::Result cuMemRetainAllocationHandle(cu::Allocation* handle, void* pointer) {
-  STOKER_FOR_RANKS(retain, handle, pointer);
+  return SlabHeap::of_this_process().retain(handle, pointer);
 }
 
-STOKER_EXPORT cu::Result cuMemRelease(cu::Allocation handle) { STOKER_FOR_RANKS(release, handle); }
+STOKER_EXPORT cu::Result cuMemRelease(cu::Allocation handle) { return SlabHeap::of_this_process().release(handle); }
 
 STOKER_EXPORT cu::Result cuMemMap(cu::Address address, size_t bytes, size_t offset, cu::Allocation handle,
                                   uint64_t flags) {
-  STOKER_FOR_RANKS(map, address, bytes, offset, handle, flags);
+  return SlabHeap::of_this_process().map(address, bytes, offset, handle, flags);
 }
 
-STOKER_EXPORT cu::Result cuMemUnmap(cu::Address address, size_t bytes) { STOKER_FOR_RANKS(unmap, address, bytes); }
+STOKER_EXPORT cu::Result cuMemUnmap(cu::Address address, size_t bytes) {
+  return SlabHeap::of_this_process().unmap(address, bytes);
+}
 
 STOKER_EXPORT cu::Result cuMemSetAccess(cu::Address address, size_t bytes, const cu::Access* access, size_t count) {
-  STOKER_FOR_RANKS(set_access, address, bytes, access, count);
+  return SlabHeap::of_this_process().set_access(address, bytes, access, count);
 }
 
 STOKER_EXPORT cu::Result cuMemGetAllocationPropertiesFromHandle(void* properties, cu::Allocation handle) {
@@ -215,27 +215,27 @@ struct Intercepted {
 
 // Of two versions of a function, the newer comes first.
 std::array<Intercepted, 20> intercepted() {
-  return {{{"cuMemAlloc_v2", 3020, reinterpret_cast<void*>(cuMemAlloc_v2)},
-           {"cuMemFree_v2", 3020, reinterpret_cast<void*>(cuMemFree_v2)},
-           {"cuDevicePrimaryCtxReset_v2", 11000, reinterpret_cast<void*>(cuDevicePrimaryCtxReset_v2)},
-           {"cuIpcGetMemHandle", 0, reinterpret_cast<void*>(cuIpcGetMemHandle)},
-           {"cuCtxEnablePeerAccess", 0, reinterpret_cast<void*>(cuCtxEnablePeerAccess)},
-           {"cuPointerSetAttribute", 0, reinterpret_cast<void*>(cuPointerSetAttribute)},
-           {"cuGetProcAddress_v2", 12000, reinterpret_cast<void*>(cuGetProcAddress_v2)},
-           {"cuGetProcAddress", 0, reinterpret_cast<void*>(cuGetProcAddress)},
-           {"cuIpcOpenMemHandle_v2", 0, reinterpret_cast<void*>(cuIpcOpenMemHandle_v2), true},
-           {"cuIpcCloseMemHandle", 0, reinterpret_cast<void*>(cuIpcCloseMemHandle), true},
-           {"cuMemCreate", 0, reinterpret_cast<void*>(cuMemCreate), true},
-           {"cuMemImportFromShareableHandle", 0, reinterpret_cast<void*>(cuMemImportFromShareableHandle), true},
-           {"cuMemExportToShareableHandle", 0, reinterpret_cast<void*>(cuMemExportToShareableHandle), true},
-           {"cuMemRetainAllocationHandle", 0, reinterpret_cast<void*>(cuMemRetainAllocationHandle), true},
-           {"cuMemRelease", 0, reinterpret_cast<void*>(cuMemRelease), true},
-           {"cuMemMap", 0, reinterpret_cast<void*>(cuMemMap), true},
-           {"cuMemUnmap", 0, reinterpret_cast<void*>(cuMemUnmap), true},
-           {"cuMemSetAccess", 0, reinterpret_cast<void*>(cuMemSetAccess), true},
-           {"cuMemGetAllocationPropertiesFromHandle", 0,
-            reinterpret_cast<void*>(cuMemGetAllocationPropertiesFromHandle), true},
-           {"cuMulticastCreate", 0, reinterpret_cast<void*>(cuMulticastCreate), true}}};
+  return {
+      {{"cuMemAlloc_v2", 3020, reinterpret_cast<void*>(cuMemAlloc_v2)},
+       {"cuMemFree_v2", 3020, reinterpret_cast<void*>(cuMemFree_v2)},
+       {"cuDevicePrimaryCtxReset_v2", 11000, reinterpret_cast<void*>(cuDevicePrimaryCtxReset_v2)},
+       {"cuIpcGetMemHandle", 0, reinterpret_cast<void*>(cuIpcGetMemHandle)},
+       {"cuCtxEnablePeerAccess", 0, reinterpret_cast<void*>(cuCtxEnablePeerAccess)},
+       {"cuPointerSetAttribute", 0, reinterpret_cast<void*>(cuPointerSetAttribute)},
+       {"cuGetProcAddress_v2", 12000, reinterpret_cast<void*>(cuGetProcAddress_v2)},
+       {"cuGetProcAddress", 0, reinterpret_cast<void*>(cuGetProcAddress)},
+       {"cuIpcOpenMemHandle_v2", 0, reinterpret_cast<void*>(cuIpcOpenMemHandle_v2), true},
+       {"cuIpcCloseMemHandle", 0, reinterpret_cast<void*>(cuIpcCloseMemHandle), true},
+       {"cuMemCreate", 0, reinterpret_cast<void*>(cuMemCreate)},
+       {"cuMemImportFromShareableHandle", 0, reinterpret_cast<void*>(cuMemImportFromShareableHandle)},
+       {"cuMemExportToShareableHandle", 0, reinterpret_cast<void*>(cuMemExportToShareableHandle)},
+       {"cuMemRetainAllocationHandle", 0, reinterpret_cast<void*>(cuMemRetainAllocationHandle)},
+       {"cuMemRelease", 0, reinterpret_cast<void*>(cuMemRelease)},
+       {"cuMemMap", 0, reinterpret_cast<void*>(cuMemMap)},
+       {"cuMemUnmap", 0, reinterpret_cast<void*>(cuMemUnmap)},
+       {"cuMemSetAccess", 0, reinterpret_cast<void*>(cuMemSetAccess)},
+       {"cuMemGetAllocationPropertiesFromHandle", 0, reinterpret_cast<void*>(cuMemGetAllocationPropertiesFromHandle)},
+       {"cuMulticastCreate", 0, reinterpret_cast<void*>(cuMulticastCreate), true}}};
 }
 
 // Puts our function in the place of the one that cuGetProcAddress has found.

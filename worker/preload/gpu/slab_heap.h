@@ -37,8 +37,8 @@ class SlabHeap {
   void attach(const Slab& slab);
   void finish_attaching();
 
-  // The rest is in shared_memory.cpp, and only for ranks. These stand in for the driver's calls on virtual memory. The
-  // program's handles stay valid when a slab is attached anew, though the driver's change.
+  // virtual_memory.cpp. These stand in for the driver's calls on virtual memory. The program's handles stay valid when
+  // a slab is attached anew, though the driver's change.
   cu::Result create(cu::Allocation* handle, size_t bytes, const cu::AllocationProperties* properties, uint64_t flags);
   cu::Result import_handle(cu::Allocation* handle, void* shared, int type);
   cu::Result export_handle(void* shared, cu::Allocation handle, int type, uint64_t flags);
@@ -48,6 +48,10 @@ class SlabHeap {
   cu::Result unmap(cu::Address address, size_t bytes);
   cu::Result set_access(cu::Address address, size_t bytes, const cu::Access* access, size_t count);
   cu::Allocation drivers_handle(cu::Allocation handle);
+  // Makes it ordinary memory, which the program may hand to anyone. False if it has been attached, and so cannot be.
+  bool disown(cu::Allocation handle);
+
+  // The rest is in shared_memory.cpp, and only for ranks.
   // Lets the current context's GPU reach what allocate() gives in that context. Throws an Error.
   void allow_peer(cu::Context owner);
 
@@ -66,7 +70,7 @@ class SlabHeap {
  private:
   // One allocation of the driver's, of which this holds one reference.
   struct Memory {
-    bool is_slab() const { return from_heap || fd; }
+    bool is_slab() const { return from_heap || is_large || fd; }
 
     uint64_t bytes = 0;         // unknown if it is borrowed
     cu::Device gpu = -1;        // -1 if it is borrowed, or in the host's memory
@@ -75,6 +79,7 @@ class SlabHeap {
     int references = 0;
     int mappings = 0;
     bool from_heap = false;
+    bool is_large = false;  // virtual memory of the program's own that has been made a slab for its size
     bool imported = false;  // then the driver cannot export it
     bool borrowed = false;  // from another process
     bool lent = false;
@@ -103,10 +108,13 @@ class SlabHeap {
   std::optional<uint64_t> forget(Mappings::iterator mapping);
   std::optional<uint64_t> release_if_unused(uint64_t key);
 
-  // shared_memory.cpp
+  // virtual_memory.cpp
+  bool is_fit_for_a_slab(size_t bytes, const cu::AllocationProperties& properties);
   cu::Allocation add_reference(uint64_t key);
   cu::Allocation add_for_program(Memory memory);
   Memory* named(cu::Allocation handle);
+
+  // shared_memory.cpp
   int descriptor_of(Memory& memory);
   bool program_holds_a_descriptor() const;
 
