@@ -20,15 +20,10 @@ QUESTIONS = {
     "multi-byte": (MULTI_BYTE | {"logprobs": 2}, lambda choice: not choice.text.isascii()),
     "stop string": (STOP_STRING, lambda choice: choice.text == " five, six, "),
     "JSON": (JSON_ANSWER, lambda choice: json.loads(choice.text)["city"] == "Paris"),
-    "penalties": (
-        {
-            "prompt": " no" * 30,
-            "max_tokens": 10,
-            "frequency_penalty": 2,
-            "presence_penalty": 1,
-            "echo": True,
-        },
-        lambda choice: 30 < choice.text.count(" no") < 40,
+    "penalties": (  # the token is " no", whose bias the penalties use up
+        {"prompt": "no no no no no no", "max_tokens": 10, "echo": True}
+        | {"logit_bias": {"787": 14}, "frequency_penalty": 1.5, "presence_penalty": 1},
+        lambda choice: 8 < choice.text.count("no") < 14,
     ),
     "seed": (STORY | {"temperature": 1, "seed": 5, "return_token_ids": True}, lambda choice: choice.token_ids),
     "n": (
