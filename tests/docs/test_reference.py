@@ -103,10 +103,11 @@ def test_the_chart_and_the_table_of_recoveries_show_the_saved_report(tmp_path):
 
     for name, row in report["rows"].items():
         if figure := row["figures"].get("first token"):
-            cells = re.search(rf"^\| `{name}`: .*", page, re.MULTILINE)[0].strip("| ").split(" | ")
+            cells = [cell.strip() for cell in re.search(rf"^\| (`{name}`: .*)\|$", page, re.MULTILINE)[1].split("|")]
             assert cells[1:3] == [shown(figure["median"]), shown(figure["worst"])]
             phases = re.findall(r"`(\w+)` ([\d,.]*\d)", cells[-1])
-            assert phases and phases == [(phase, shown(row["phases"][phase]["median"])) for phase, _ in phases]
+            assert bool(phases) == bool(row["phases"])
+            assert phases == [(phase, shown(row["phases"][phase]["median"])) for phase, _ in phases]
 
 
 def test_no_help_text_holds_the_name_of_a_type():
