@@ -151,7 +151,9 @@ class Server:
             return sum(each.laddr.endswith("/control.sock") for each in process.net_connections("unix")) == 1
 
         wait_for(only_the_listener, "the control connections to be closed")
-        return process.num_fds()
+        # A worker's log stays open from its first output on, whenever that comes.
+        logs = {file.path for file in process.open_files() if "/logs/" in file.path}
+        return process.num_fds() - len(logs)
 
     def driver_helpers(self, name="stoker-driver"):
         """Reading every process of the host would take seconds beside busy threads."""
