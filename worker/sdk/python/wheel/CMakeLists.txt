@@ -1,6 +1,6 @@
 # What pip builds: libstoker.so alone, from a C++20 compiler and fmt's headers, which pip also brings.
 cmake_minimum_required(VERSION 3.25)
-project(stoker_wheel LANGUAGES CXX)
+project(stoker_wheel LANGUAGES C CXX)
 
 get_filename_component(root ../../../.. ABSOLUTE)
 
@@ -27,6 +27,6 @@ target_include_directories(stoker_base PUBLIC ${root})
 target_include_directories(stoker_base SYSTEM PUBLIC ${fmt_INCLUDE})
 target_compile_definitions(stoker_base PUBLIC FMT_HEADER_ONLY=1)
 
-add_subdirectory(${root}/ipc ipc)
+add_subdirectory(${root}/ipc ipc EXCLUDE_FROM_ALL)
 add_subdirectory(${root}/worker/sdk/c sdk)
 install(TARGETS stoker_shared LIBRARY DESTINATION stoker COMPONENT wheel)
