@@ -1,4 +1,4 @@
-// A server for test_restores.py, linked statically: static-caller INNER_PORT
+// A server for restores/test_separate_copies.py, linked statically: static-caller INNER_PORT
 //
 // At each request it connects to each of its own listeners, and renames a file out of its temporary folder. It answers
 // "done", or names the step that has failed.
