@@ -224,4 +224,5 @@ for index in range(options.tp):
     far.close()
     links.append(near.makefile("rw"))
 on_all(), on_all("offer"), on_all("accept")
+print("the ranks are up", flush=True)  # so that the supervisor has the log open before a test counts its descriptors
 HTTPServer(("127.0.0.1", options.port), Handler).serve_forever()

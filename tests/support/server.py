@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import time
+from datetime import datetime, timezone
 from pathlib import Path
 
 import httpx
@@ -131,12 +132,16 @@ class Server:
     def kill_worker(self, number=signal.SIGKILL, name=None):
         """Signals the first active instance, and waits for its successor. Returns the record of the recovery."""
         pid = wait_for(lambda: self.pids(name=name), "an active instance")[0]
+        now = datetime.now(timezone.utc).isoformat(timespec="milliseconds").removesuffix("+00:00")
         os.kill(pid, number)
-        return self.recovery_from(pid)
+        return self.recovery_from(pid, since=now)
 
-    def recovery_from(self, pid):
+    def recovery_from(self, pid, since=""):
+        """`since` is a time as events give it. In a long test the kernel hands out a pid more than once."""
+
         def recorded():
-            return next((event for event in self.events("recovery") if event["replaces"] == pid), None)
+            events = self.events("recovery")
+            return next((event for event in events if event["replaces"] == pid and event["time"] >= since), None)
 
         return wait_for(recorded, f"the recovery from the death of {pid}")
 
@@ -151,9 +156,7 @@ class Server:
             return sum(each.laddr.endswith("/control.sock") for each in process.net_connections("unix")) == 1
 
         wait_for(only_the_listener, "the control connections to be closed")
-        # A worker's log stays open from its first output on, whenever that comes.
-        logs = {file.path for file in process.open_files() if "/logs/" in file.path}
-        return process.num_fds() - len(logs)
+        return process.num_fds()
 
     def driver_helpers(self, name="stoker-driver"):
         """Reading every process of the host would take seconds beside busy threads."""
