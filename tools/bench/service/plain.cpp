@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "base/host_memory.h"
 #include "base/text.h"
+#include "base/units.h"
 #include "supervisor/driver/driver.h"
 #include "supervisor/driver/hazards.h"
 #include "supervisor/process/procfs.h"
@@ -51,6 +53,9 @@ Task<> checkpoint(const Lab& lab, Driver& driver, const Sandbox& sandbox, Image&
     if (!hazard.empty()) throw Error(hazard);
   }
   const std::vector<pid_t> pids = co_await driver.cuda_processes(sandbox.pids(), lab.options().timeout);
+  const uint64_t bytes = co_await driver.process_bytes(lab.plain_subject().gpu->uuid, pids);
+  if (bytes > available_host_bytes())
+    fail("a checkpoint needs {} of RAM, which this host lacks; give a smaller --plain-worker", format_bytes(bytes));
   co_await driver.checkpoint(pids, lab.options().timeout);
   disarm_forked_children(sandbox.pids(), pids);
   for (const pid_t pid : pids) image.gpu_pids.push_back(inner_pid(pid));
@@ -114,7 +119,11 @@ Task<> time_restore(const Lab& lab, Driver& driver, const Image& image, BareWork
 
 Task<> measure_plain_restore(Lab& lab, Row& row) {
   co_await lab.end_server();
-  const Subject& subject = lab.plain_subject();
+  Subject subject = lab.plain_subject();
+  if (subject.engine() == KnownEngine::kVllm) {  // whose KV cache would otherwise fill the card, and so the image
+    Argv& argv = subject.worker.command->argv;
+    argv.insert(argv.end(), {"--max-model-len", "1024", "--kv-cache-memory-bytes", "1G"});
+  }
   if (subject.name != lab.subject().name) row.title += ", of " + one_line(subject.name);
   Image image{.folder = lab.state().snapshots().parent_path() / "plain"};
   image.criu = co_await find_criu();
