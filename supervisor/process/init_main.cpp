@@ -192,7 +192,7 @@ class Init {
   }
 
   void serve(StopWatching /*request*/) { watcher_.give_up("it is no longer watched"); }
-  static void serve(const Mount& mount) { mount_over(mount.source, mount.target); }
+  static void serve(const Mount& mount) { (mount.optional ? offer_file : mount_over)(mount.source, mount.target); }
   static void serve(Redirect& redirect) { redirect_calls(std::move(redirect.calls)); }
   void serve(Moved& moved) { moved_ = std::move(moved.listeners); }
 

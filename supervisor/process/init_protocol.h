@@ -59,7 +59,8 @@ struct StopWatching {};
 struct Mount {
   std::string source;
   std::string target;
-  static auto fields(auto& m) { return std::tie(m.source, m.target); }
+  bool optional = false;  // the target is a file, which is made if it is missing, and a failure does not matter
+  static auto fields(auto& m) { return std::tie(m.source, m.target, m.optional); }
 };
 
 // For redirect_calls().

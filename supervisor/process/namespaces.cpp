@@ -93,6 +93,11 @@ void mount_over(const fs::path& source, const fs::path& target) {
   }
 }
 
+void offer_file(const fs::path& source, const fs::path& target) {
+  const UniqueFd place(::open(target.c_str(), O_RDONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600));
+  if (place) ::mount(source.c_str(), path_of(place).c_str(), nullptr, MS_BIND, nullptr);
+}
+
 void raise_loopback() {
   const UniqueFd socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   ifreq request{};

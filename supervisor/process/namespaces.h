@@ -17,6 +17,9 @@ void raise_loopback();
 fs::path install_preloaded_library(const fs::path& library, bool copyable);
 // Shows `source` in the place of `target`, which may not be a link.
 void mount_over(const fs::path& source, const fs::path& target);
+// Likewise for a file that a program can do without, so it never fails. A missing `target` is made, and stays empty for
+// the host.
+void offer_file(const fs::path& source, const fs::path& target);
 
 // Makes the next pids in this namespace high enough to miss those of the CRIU that will restore them.
 void skip_low_pids();

@@ -68,6 +68,7 @@ Task<ProgramResult> run_program(std::vector<std::string> argv, Instant deadline,
                       .isolated = options.isolated,
                       .user = std::move(options.user)};
   const std::unique_ptr<Sandbox> sandbox = co_await Sandbox::create(launch);
+  if (!options.shared_memory_at.empty()) sandbox->mount("/dev/shm", options.shared_memory_at);
 
   FdPair error_pipe = make_output_pipe();
   Capture output(sandbox->take_output());
@@ -86,7 +87,7 @@ Task<ProgramResult> run_program(std::vector<std::string> argv, Instant deadline,
   const Job continuing(keep_running(*sandbox));
   const ExitStatus status = co_await sandbox->exited();
   if (late) fail("{} did not finish within {}", launch.argv.front(), format_duration(deadline - start));
-  co_return ProgramResult{status, output.finish(), errors.finish()};
+  co_return ProgramResult{status, output.finish(), errors.finish(), sandbox->shared_memory()};
 }
 
 Task<ProgramResult> run_program(std::vector<std::string> argv, Instant deadline) {

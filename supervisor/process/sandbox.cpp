@@ -349,6 +349,8 @@ void Sandbox::stop_watching() {
 
 void Sandbox::mount(const fs::path& source, const fs::path& target) { state_->send(init::Mount{source, target}); }
 
+void Sandbox::offer(const fs::path& source, const fs::path& target) { state_->send(init::Mount{source, target, true}); }
+
 void Sandbox::redirect(std::vector<UniqueFd> calls, std::vector<MovedListener> moved) {
   state_->redirects = !calls.empty();
   for (UniqueFd& each : calls) state_->send(init::Redirect{std::move(each)});

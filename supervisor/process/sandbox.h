@@ -73,6 +73,8 @@ class Sandbox {
   Task<> start_main(Launch launch, std::vector<UniqueFd> fds);
   // Inside the sandbox, shows `source` in the place of `target`. A failure comes out at the next wait.
   void mount(const fs::path& source, const fs::path& target);
+  // Likewise for a file that the sandbox's programs can do without; see offer_file().
+  void offer(const fs::path& source, const fs::path& target);
   // Has the init answer the calls that hold_calls() holds, and tells it of the listeners that others may look for.
   void redirect(std::vector<UniqueFd> calls, std::vector<MovedListener> moved);
   // From now on those others reach this copy, unless another has the address.

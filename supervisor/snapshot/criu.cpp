@@ -1,5 +1,7 @@
 #include "supervisor/snapshot/criu.h"
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -69,11 +71,17 @@ bool was_killed_from_outside(const ExitStatus& status) {
          status.signal != SIGBUS && status.signal != SIGSYS;
 }
 
+bool is_folder_on_disk(const fs::path& folder) {
+  struct statfs about{};
+  return ::statfs(folder.c_str(), &about) == 0 && about.f_type != TMPFS_MAGIC && !fs::is_symlink(folder);
+}
+
 // Throws a bad-input Error if the program cannot work here, and another Error if the check gave no verdict. At this
 // verbosity the check's log gives the version too.
 Task<Criu> check(fs::path program) {
   const std::vector<std::string> argv{program, "check", "--no-default-config", "-v3"};
-  const RunOptions like_a_dump{.isolated = true};  // a container's own /proc/sys is read-only
+  RunOptions like_a_dump{.isolated = true};  // a container's own /proc/sys is read-only
+  if (is_folder_on_disk(kCriuCache.parent_path())) like_a_dump.shared_memory_at = kCriuCache.parent_path();
   const ProgramResult result = co_await run_program(argv, after(15s), like_a_dump);
   if (was_killed_from_outside(result.status)) fail("`{} check` {}", program.string(), result.status.describe());
   if (!result.status.ok())
@@ -82,7 +90,8 @@ Task<Criu> check(fs::path program) {
   const size_t label = result.errors.find(kLabel);
   if (label == std::string::npos) fail_input("{} is not CRIU", program.string());
   const size_t start = label + kLabel.size();
-  const Criu criu{program, result.errors.substr(start, result.errors.find_first_of(" \n", start) - start)};
+  const Criu criu{program, result.errors.substr(start, result.errors.find_first_of(" \n", start) - start),
+                  read_if_present(path_of(result.shared_memory) / kCriuCache.filename())};
   co_return criu;
 }
 

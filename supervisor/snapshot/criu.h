@@ -17,9 +17,14 @@ namespace stoker {
 // Error if the check gave no verdict, because it was killed or ran out of time; the next call may do better.
 Task<std::string> why_no_snapshots();
 
+// CRIU probes the kernel at each start, for tens of milliseconds, unless it finds the results in this file. It keeps
+// the file only on a tmpfs, which a reboot empties, and a container's /run is none.
+inline const fs::path kCriuCache = "/run/criu.kdat";
+
 struct Criu {
   fs::path program;
   std::string version;
+  std::string cache;  // the contents of kCriuCache, if CRIU cannot keep that file itself
 
   // What a dump and a restore have in common.
   std::vector<std::string> command(const std::string& action, const fs::path& image) const;

@@ -26,6 +26,7 @@ namespace {
 // is one that neither the worker nor a user of the host can have taken.
 constexpr std::string_view kViewPrefix = ".stoker-restore-";
 constexpr std::string_view kFileTable = "files.img";
+constexpr std::string_view kCacheFile = "cache";
 
 // CRIU runs this at each stage. At post-restore the processes are complete but have not run. It says so on CRIU's
 // standard output and waits for a line on its standard input; if that closes instead, CRIU kills them.
@@ -39,8 +40,9 @@ echo >/proc/$PPID/fd/1 && read -r _ </proc/$PPID/fd/0
 struct Restore {
   fs::path image() const { return snapshot.path / kImageFolder; }
   fs::path view() const { return path_of(shm) / view_name; }
+  fs::path inner_view() const { return fs::path("/dev/shm") / view_name; }
 
-  void prepare(uint16_t port) {
+  void prepare(const Criu& criu, uint16_t port) {
     const Manifest& manifest = snapshot.manifest;
     lease.emplace(snapshot);
     std::vector<Part> parts = manifest.parts;
@@ -57,6 +59,7 @@ struct Restore {
     }
     rebind(port);
     write_all(open_file(view() / kHoldFile, O_WRONLY | O_CREAT | O_EXCL, 0700).get(), kHoldScript, kHoldFile);
+    write_all(open_file(view() / kCacheFile, O_WRONLY | O_CREAT | O_EXCL).get(), criu.cache, kCacheFile);
   }
 
   // What is in the way may be a predecessor whose last processes are still dying.
@@ -111,7 +114,7 @@ struct Restore {
 // CRIU has the new channels, and then the new pipe, from kFirstChannelFd on.
 std::vector<std::string> restore_command(const Criu& criu, const Restore& restore) {
   const Wiring& old = restore.snapshot.manifest.wiring;
-  const fs::path view = fs::path("/dev/shm") / restore.view_name;
+  const fs::path view = restore.inner_view();
   std::vector<std::string> argv = criu.command("restore", view);
   argv.insert(argv.end(), {"--restore-detached", "--skip-file-rwx-check", "--action-script", view / kHoldFile});
   int fd = kFirstChannelFd;
@@ -175,9 +178,10 @@ Task<std::unique_ptr<Sandbox>> bring_back(std::shared_ptr<Restore> restore, Phas
   restore->shm = sandbox->shared_memory();
   phases.end("sandbox");
 
-  Task<> preparing = in_thread([restore, port] { restore->prepare(port); });
+  Task<> preparing = in_thread([restore, criu, port] { restore->prepare(criu, port); });
   co_await preparing;
   for (size_t i = 0; i < manifest.temporary.size(); ++i) sandbox->mount(place_of_temporary(i), manifest.temporary[i]);
+  if (!criu.cache.empty()) sandbox->offer(restore->inner_view() / kCacheFile, kCriuCache);
   phases.end("verify");
 
   CriuRestore run(*sandbox, criu, *restore);

@@ -121,6 +121,23 @@ def test_a_criu_that_does_not_work_is_named_with_the_fix(open_shell, criu, reaso
 
 
 @needs_root
+def test_a_restore_does_not_probe_the_kernel_again(open_shell, tmp_path):
+    """CRIU keeps what it has probed only where /run is a tmpfs."""
+    real = shutil.which("criu", path=f"{LIBEXEC / 'criu'}:{os.environ['PATH']}:/usr/sbin")
+    log, criu = tmp_path / "restore.log", tmp_path / "criu"
+    criu.write_text(f'#!/bin/sh\n[ "$1" != restore ] || set -- "$@" -v4 --log-file "{log}"\nexec "{real}" "$@"\n')
+    criu.chmod(0o755)
+    shell = open_shell(env={**os.environ, "STOKER_CRIU": str(criu)})
+    snapshot = shell("dump", pid=shell("start", argv=["sh", "-c", "echo up; exec sleep 600"])["pid"])["id"]
+
+    def restore_uses_cache():  # another test's dump may remove the file just then
+        shell("restore", id=snapshot, ports=[0])
+        return "Loaded kdat cache" in log.read_text()
+
+    assert any(restore_uses_cache() for _ in range(3))
+
+
+@needs_root
 def test_copies_of_a_multi_process_server_run_side_by_side(open_shell, tmp_path):
     shell = open_shell()
     old_port, *ports, later_port = free_ports(5)
