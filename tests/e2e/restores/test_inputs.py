@@ -60,6 +60,33 @@ def test_beside_the_code_only_a_new_module_is_a_change_and_replicas_can_still_be
     assert server.get()
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_a_program_that_compiles_a_kernel_does_not_depend_on_the_names_in_the_temporary_folder(app, folder):
+    (folder / "kernel.cu").write_text("__global__ void nothing() {}")
+    code = """
+        import subprocess
+        subprocess.run(["nvcc", "--ptx", "kernel.cu", "-o", "/dev/null"], check=True)
+        answer = str
+    """
+    server = app(code)
+    (folder / "tmp/of-another-program").touch()
+    assert server.kill_worker()["route"] == "snapshot"
+
+
+@pytest.mark.parametrize(("has_data", "expected"), [(False, "snapshot"), (True, "cold")])
+def test_the_names_in_the_temporary_folder_count_if_the_program_found_data_there(app, folder, has_data, expected):
+    if has_data:
+        (folder / "tmp/first.txt").write_text("first")
+    code = """
+        texts = sorted(each.read_text() for each in Path(os.environ["TMPDIR"]).glob("*.txt"))
+        answer = lambda _: texts
+    """
+    server = app(code)
+    (folder / "tmp" / ("second.txt" if has_data else "of-another-program")).write_text("second")
+    server.cli("restart", "app")
+    assert (route(server), server.get()) == (expected, ["first", "second"] if has_data else [])
+
+
 def test_signals_do_not_disturb_a_program_that_is_being_watched(app):
     code = """
         import signal
