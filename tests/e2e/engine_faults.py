@@ -42,7 +42,11 @@ def add_to_sglang():
         from sglang.srt.entrypoints.http_server import app
 
         app.add_middleware(Faults)
-    elif not os.path.exists("/dev/nvidiactl"):  # SGLang applies a grammar's mask only on a GPU
+    elif os.path.exists("/dev/nvidiactl"):  # SGLang's own GPU kernels lack float32
+        from sglang.srt.layers.utils.multi_platform import MultiPlatformOp
+
+        MultiPlatformOp.dispatch_forward = lambda self: self.forward_native
+    else:  # SGLang applies a grammar's mask only on a GPU
         from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar, XGrammarGrammarBackend
         from xgrammar import apply_token_bitmask_inplace
 

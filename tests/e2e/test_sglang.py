@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support.answers import JSON_ANSWER, MULTI_BYTE, STOP_STRING, chat
 from support.paths import HAS_GPU
-from support.stream_cases import CALL, STORY, TOOLS, StreamCases, serving_engine
+from support.stream_cases import CALL, MOST_STREAMS, STORY, TOOLS, StreamCases, serving_engine
 
 pytestmark = [
     pytest.mark.slow,
@@ -16,6 +16,7 @@ pytestmark = [
 ]
 
 AT_ONCE = {"chat_template_kwargs": {"enable_thinking": False}}  # a grammar otherwise waits for the end of the reasoning
+STRICT = {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}  # or any JSON may be its arguments
 
 
 def forced(text, **parameters):
@@ -55,7 +56,7 @@ QUESTIONS = {
         lambda choice: choice.calls == {0: [1, "weather", '{"city": "Oslo"}']},
     ),
     "required tool call": (
-        chat("Is it cold in Oslo?", tools=TOOLS, tool_choice=TOOLS[0], max_tokens=60) | AT_ONCE,
+        chat("Is it cold in Oslo?", tools=[STRICT], tool_choice=TOOLS[0], max_tokens=60) | AT_ONCE,
         lambda choice: json.loads(choice.calls[0][2])["city"],
     ),
 }
@@ -71,7 +72,7 @@ def server(smollm, tmp_path_factory):
     (package / "entry_points.txt").write_text("[sglang.srt.plugins]\nfaults = engine_faults:add_to_sglang\n")
     command = ["sglang", "serve", smollm, "--served-model-name", "m", "--dtype", "float32", "--sleep-on-idle"]
     command += ["--device", "cuda" if HAS_GPU else "cpu", "--attention-backend", "torch_native"]
-    command += ["--context-length", "256", "--max-total-tokens", "8192", "--max-running-requests", "64"]
+    command += ["--context-length", "256", "--max-total-tokens", "24576", "--max-running-requests", str(MOST_STREAMS)]
     command += ["--constrained-json-disable-any-whitespace"]
     command += ["--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3"]
     yield from serving_engine(folder, command, {"TORCHDYNAMO_DISABLE": "1"})
@@ -82,7 +83,9 @@ class TestSglang(StreamCases):
 
     @pytest.mark.parametrize("name", QUESTIONS)
     def test_a_stream_is_cut_at_every_event(self, server, pool, name):
-        self.cut_at_every_event(server, pool, *QUESTIONS[name], kills_engine=list(QUESTIONS).index(name) % 2)
+        """With no kill too, SGLang's penalties count other tokens when another request's prefill comes in between."""
+        kills_engine = list(QUESTIONS).index(name) % 2
+        self.cut_at_every_event(server, pool, *QUESTIONS[name], kills_engine, one_at_a_time="penalt" in name)
 
     def test_a_cut_stream_that_cannot_be_continued_ends_with_an_error(self, server, pool):
         self.cut_for_good(server, pool, STORY | {"echo": True, "logprobs": 1})

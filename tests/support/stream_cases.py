@@ -17,6 +17,7 @@ CITY = json_answer(city={"enum": ["Paris", "Oslo"]})
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY["json_schema"]["schema"]}}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 STORY = {"prompt": "Once upon a time", "max_tokens": 10}
+MOST_STREAMS = 96
 
 
 def serving_engine(folder, command, env):
@@ -43,29 +44,39 @@ class StreamCases:
 
     @pytest.fixture
     def pool(self):
-        with ThreadPoolExecutor(64) as pool:
+        with ThreadPoolExecutor(MOST_STREAMS) as pool:
             yield pool
 
     def engine(self, server):
         children = psutil.Process(server.wait()).children(recursive=True)
         return next(each for each in children if self.engine_process in each.name())
 
-    def cut_at_every_event(self, server, pool, question, expected, kills_engine):
-        """There is a stream for each place, and one kill cuts them all."""
+    def cut_at_every_event(self, server, pool, question, expected, kills_engine, one_at_a_time=False):
+        """There is a stream for each place, and by default one kill cuts them all."""
         undisturbed = Answer().read(client_of(server), question)
-        assert expected(undisturbed.choices[0]), undisturbed
+        assert expected(undisturbed.choices[0]) and undisturbed.events <= MOST_STREAMS, undisturbed
         places = range(1, undisturbed.events + 1)  # a stream with no event is simply sent again, and would stall again
-        streams = [begin(server, pool, question, "X-Hold", events) for events in places]
+        groups = [[place] for place in places] if one_at_a_time else [places]
+        cuts = sum(self.cut_at(server, pool, question, group, kills_engine, undisturbed) for group in groups)
+        assert cuts > len(places) / 2
+
+    def cut_at(self, server, pool, question, places, kills_engine, undisturbed):
+        """Gives the number of streams that the kill has cut."""
+        streams = {place: begin(server, pool, question, "X-Hold", place) for place in places}
+
+        def unfinished():
+            return sum(not reading.done() for _, reading in streams.values())
 
         def all_held():  # an engine joins events when its server falls behind, and such a stream ends early
-            held = [answer.events == place or reading.done() for place, (answer, reading) in enumerate(streams, 1)]
-            return all(held) and server.worker()["requests"]["running"] == sum(not each.done() for _, each in streams)
+            held = [answer.events == place or reading.done() for place, (answer, reading) in streams.items()]
+            return all(held) and server.worker()["requests"]["running"] == unfinished()
 
         wait_for(all_held, "the streams to reach their places")
-        assert sum(not reading.done() for _, reading in streams) > len(streams) / 2
-        os.kill(self.engine(server).pid if kills_engine else server.wait(), signal.SIGKILL)
-        for _, reading in streams:
+        if cuts := unfinished():
+            os.kill(self.engine(server).pid if kills_engine else server.wait(), signal.SIGKILL)
+        for _, reading in streams.values():
             reading.result().assert_same(undisturbed)
+        return cuts
 
     def cut_for_good(self, server, pool, question):
         answer, reading = begin(server, pool, question, "X-Hold", 3)
