@@ -145,21 +145,9 @@ class InputFinder {
     }
   }
 
-  // nvcc lists /tmp to remove its own files, and every program on the host changes the names in that folder. So those
-  // count only if this program works there, or has read a file that it found there.
-  bool holds_only_scratch(const std::string& folder) const {
-    const auto is_data = [&](const auto& entry) {
-      const Access& file = *entry.second;
-      return S_ISREG(file.mode) && (file.before & (Access::kRead | Access::kImport)) != 0 &&
-             parent_of(file.path) == folder && !looks_random(last_name(file.path)) && may_be_input(file);
-    };
-    return std::ranges::count(rules_.temporary_folders, folder) > 0 && folder != rules_.cwd &&
-           std::ranges::none_of(accesses_, is_data);
-  }
-
   void consider_folder(const Access& access, FileStamp folder) {
-    const bool listed = (access.how & (Access::kRead | Access::kImport)) != 0 &&
-                        ::access(access.path.c_str(), R_OK) == 0 && !holds_only_scratch(access.path);
+    const bool listed =
+        (access.how & (Access::kRead | Access::kImport)) != 0 && ::access(access.path.c_str(), R_OK) == 0;
     if (!listed || fs::canonical(access.path) != access.path) add(folder, FileStamp::Kind::kExists);
     if (!listed) return;
     for (const std::string& pattern : rules_.ignored) {

@@ -73,18 +73,18 @@ def test_a_program_that_compiles_a_kernel_does_not_depend_on_the_names_in_the_te
     assert server.kill_worker()["route"] == "snapshot"
 
 
-@pytest.mark.parametrize(("has_data", "expected"), [(False, "snapshot"), (True, "cold")])
-def test_the_names_in_the_temporary_folder_count_if_the_program_found_data_there(app, folder, has_data, expected):
-    if has_data:
-        (folder / "tmp/first.txt").write_text("first")
+@pytest.mark.parametrize("earlier", [[], ["first.txt"], ["Model2024.txt"]], ids=str)
+def test_a_program_that_lists_the_temporary_folder_itself_finds_a_later_file(app, folder, earlier):
+    for name in earlier:
+        (folder / "tmp" / name).write_text("first")
     code = """
         texts = sorted(each.read_text() for each in Path(os.environ["TMPDIR"]).glob("*.txt"))
         answer = lambda _: texts
     """
     server = app(code)
-    (folder / "tmp" / ("second.txt" if has_data else "of-another-program")).write_text("second")
+    (folder / "tmp/second.txt").write_text("second")
     server.cli("restart", "app")
-    assert (route(server), server.get()) == (expected, ["first", "second"] if has_data else [])
+    assert (route(server), server.get()) == ("cold", ["first"] * len(earlier) + ["second"])
 
 
 def test_signals_do_not_disturb_a_program_that_is_being_watched(app):
