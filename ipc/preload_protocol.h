@@ -13,7 +13,7 @@ static const char* const kImportAnnouncement = "/dev/shm/.stoker/importing";
 // ignores that argument.
 static const int kUnreportedFolder = -0x5701ce;
 
-// In this file the processes remember which calls the init has heard of.
+// In this file the processes tell the init of calls, and remember which it has heard of; see reported_calls.h.
 static const char* const kReportedCalls = "/dev/shm/.stoker/reported";
 static const unsigned kReportedCallsBytes = 1 << 20;
 

@@ -11,6 +11,7 @@
 #include <array>
 #include <climits>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -18,6 +19,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "ipc/preload_protocol.h"
+#include "supervisor/process/call_notes.h"
 #include "supervisor/process/held_calls.h"
 #include "supervisor/process/services.h"
 
@@ -119,17 +121,8 @@ uint8_t how_used(const seccomp_notif& call, const PathArgument& argument) {
   return how_opened(options.flags, options.mode);
 }
 
-// Empty if it names nothing, or something of the kernel's own.
-std::string absolute_path(const seccomp_notif& call, int folder, std::string path) {
-  if (path.empty()) return {};
-  if (path.front() != '/') {
-    std::array<char, PATH_MAX> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): only what is read is used
-    const std::string link =
-        folder == AT_FDCWD ? formatted("/proc/{}/cwd", call.pid) : formatted("/proc/{}/fd/{}", call.pid, folder);
-    const ssize_t length = ::readlink(link.c_str(), buffer.data(), buffer.size());
-    if (length <= 0 || buffer.front() != '/') return {};
-    path = std::string(buffer.data(), length) + '/' + path;
-  }
+// Of an absolute path. Empty if it names something of the kernel's own.
+std::string tidy_path(std::string path) {
   // ".." stays, because what it means depends on the links before it.
   path += '/';
   for (const std::string_view needless : {"/./", "//"}) {
@@ -140,8 +133,31 @@ std::string absolute_path(const seccomp_notif& call, int folder, std::string pat
   return is_device || has_path_prefix(path, "/proc") || has_path_prefix(path, "/sys") ? "" : path;
 }
 
+// Empty too if it names nothing.
+std::string absolute_path(const seccomp_notif& call, int folder, std::string path) {
+  if (path.empty()) return {};
+  if (path.front() == '/') return tidy_path(std::move(path));
+  std::array<char, PATH_MAX> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): only what is read is used
+  const std::string link =
+      folder == AT_FDCWD ? formatted("/proc/{}/cwd", call.pid) : formatted("/proc/{}/fd/{}", call.pid, folder);
+  const ssize_t length = ::readlink(link.c_str(), buffer.data(), buffer.size());
+  if (length <= 0 || buffer.front() != '/') return {};
+  return tidy_path(std::string(buffer.data(), length) + '/' + path);
+}
+
+uint8_t how_noted(const CallNote& note) {
+  if (note.call == SYS_openat) return Access::kRead;
+  return note.call == SYS_readlinkat ? Access::kReadLink : Access::kLook;
+}
+
+void copy_look(const CallNote& note, Access& access) {
+  access.mode = note.mode;
+  access.inode = note.inode;
+  access.bytes = note.bytes;
+  access.modified_ns = note.modified_ns;
+}
+
 void look_at_path(const std::string& path, Access& access) {
-  access.path = path;
   struct stat status{};
   if (::stat(path.c_str(), &status) != 0) return;
   access.mode = status.st_mode;
@@ -181,6 +197,7 @@ struct AccessWatcher::State {
     const std::scoped_lock lock(mutex);
     if (!why_blind.empty()) return;
     try {
+      read_notes();  // of the calls before this one
       if (call.data.nr == SYS_connect) note_service(call);
       for (const PathArgument& argument : kPathArguments) {
         if (argument.call != call.data.nr) continue;
@@ -203,12 +220,18 @@ struct AccessWatcher::State {
     if (!path.empty()) paths[path].how |= Access::kConnect;
   }
 
-  void note(const std::string& path, uint8_t how) {
+  void read_notes() {
+    notes.value().read([this](const CallNote& each) { note(tidy_path(each.path), how_noted(each), &each); });
+  }
+
+  void note(const std::string& path, uint8_t how, const CallNote* look = nullptr) {
     if (path.empty()) return;
     const auto [entry, is_new] = paths.try_emplace(path);
     if (paths.size() > kMaxPaths) fail("it has used more than {} paths", kMaxPaths);
     Access& access = entry->second;
-    if (is_new || (access.mode == 0 && !access.changed_it())) look_at_path(path, access);
+    if (is_new) access.path = path;
+    if (access.mode == 0 && !access.changed_it())
+      look == nullptr ? look_at_path(path, access) : copy_look(*look, access);
     const bool lists = S_ISDIR(access.mode) && (how & (Access::kRead | Access::kImport)) != 0;
     if (lists && access.names.empty()) access.names = list_names(path);
     if (!access.changed_it()) (how >= Access::kWrite ? access.first_change : access.before) |= how;
@@ -216,6 +239,7 @@ struct AccessWatcher::State {
   }
 
   std::mutex mutex;
+  std::optional<CallNotes> notes;
   std::unordered_map<std::string, Access> paths;
   std::unordered_set<uint32_t> importing;  // threads whose next call is the one that they have announced
   std::string why_blind = "it was not watched";
@@ -223,7 +247,8 @@ struct AccessWatcher::State {
 
 AccessWatcher::AccessWatcher() : state_(std::make_shared<State>()) {}
 
-void AccessWatcher::start(UniqueFd calls) {
+void AccessWatcher::start(UniqueFd calls, bool preloaded) {
+  state_->notes.emplace(preloaded);
   state_->why_blind.clear();
   held::serve(std::move(calls), [state = state_](const UniqueFd& /*calls*/, const seccomp_notif& call) {
     state->note(call);
@@ -235,11 +260,13 @@ void AccessWatcher::give_up(const std::string& reason) {
   const std::scoped_lock lock(state_->mutex);
   state_->why_blind = reason;
   state_->paths = {};
+  state_->notes.reset();
 }
 
 std::vector<Access> AccessWatcher::accesses() const {
   const std::scoped_lock lock(state_->mutex);
   if (!state_->why_blind.empty()) throw Error(state_->why_blind);
+  state_->read_notes();
   std::vector<Access> all;
   all.reserve(state_->paths.size());
   for (const auto& [path, access] : state_->paths) all.push_back(access);

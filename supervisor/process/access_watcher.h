@@ -20,8 +20,9 @@ class AccessWatcher {
  public:
   AccessWatcher();
 
-  // Answers the calls, on a thread that lasts as long as any process has the filter.
-  void start(UniqueFd calls);
+  // Answers the calls, on a thread that lasts as long as any process has the filter. `preloaded` says that the program
+  // has Stoker's library, which leaves notes of most calls and so spares them the wait.
+  void start(UniqueFd calls, bool preloaded);
   // From now on calls are only let through, and accesses() fails with this reason.
   void give_up(const std::string& reason);
 

@@ -205,7 +205,7 @@ class Init {
   void accept_accesses(UniqueFd socket) {
     Frame offer = Channel(std::move(socket)).receive().value_or(Frame{.payload = "it ended as it started"});
     if (offer.fds.empty()) return watcher_.give_up(offer.payload);
-    watcher_.start(std::move(offer.fds.front()));
+    watcher_.start(std::move(offer.fds.front()), isolated_ && !options_.preload.empty());
   }
 
   pid_t start(Spawn& spawn, const Options& options) {

@@ -1,9 +1,10 @@
 // Keeps the watching of a program's files from showing.
 //
-// A watched program waits for the init at each call that names a path. Most of those calls only repeat what the init
-// has heard, and need not wait. And a signal whose handler lacks SA_RESTART ends the wait with EINTR. Programs expect
-// that of open(), but not of the other calls here, so those are made again. They are plain system calls, because a
-// signal handler or an allocator that is starting up may make them.
+// A watched program waits for the init at each call that names a path. A call that changes nothing need not wait: the
+// first time it leaves a note for the init, and later it only repeats what the init has heard. And a signal whose
+// handler lacks SA_RESTART ends the wait with EINTR. Programs expect that of open(), but not of the other calls here,
+// so those are made again. They are plain system calls, because a signal handler or an allocator that is starting up
+// may make them.
 
 #undef _FORTIFY_SOURCE  // which defines some of these functions inline
 
@@ -12,6 +13,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -23,15 +25,14 @@
 #include <unistd.h>
 
 #include "ipc/preload_protocol.h"
+#include "ipc/reported_calls.h"
 
 #define RETRIED(...) TEMP_FAILURE_RETRY(syscall(__VA_ARGS__))
 
 // The C library's own realpath().
 char* __realpath_chk(const char* path, char* resolved, size_t bytes);
 
-// Each entry is the hash of a call and its path, with the lowest bit set if the path was missing. A call that loses its
-// place is only reported again.
-static _Atomic uint64_t* reported;
+static struct ReportedCalls* reported;
 
 __attribute__((constructor)) static void map_reported_calls(void) {
   const int fd = openat(kUnreportedFolder, kReportedCalls, O_RDWR | O_CLOEXEC);
@@ -46,6 +47,38 @@ static long call_at(long call, int folder, const char* path, long third, long fo
   return call == SYS_openat ? openat(folder, path, third) : RETRIED(call, folder, path, third, fourth);
 }
 
+// Takes the ring's next place, and only then counts it, so that the init never finds a counted place still free.
+static struct CallNote* begin_note(void) {
+  uint64_t number = __atomic_load_n(&reported->notes_begun, __ATOMIC_SEQ_CST);
+  struct CallNote* note = &reported->notes[number % kCallNotes];
+  _Atomic uint32_t* state = (_Atomic uint32_t*)&note->state;
+  uint32_t expected = kNoteIsFree;
+  if (!atomic_compare_exchange_strong(state, &expected, kNoteIsBegun)) return NULL;
+  if (atomic_compare_exchange_strong((_Atomic uint64_t*)&reported->notes_begun, &number, number + 1)) return note;
+  *state = kNoteIsFree;
+  return NULL;
+}
+
+// False if the call has to wait for the init instead. So it must to open a folder, which the init then lists.
+static bool leave_note(long call, const char* path) {
+  const size_t length = strlen(path);
+  if (!__atomic_load_n(&reported->takes_notes, __ATOMIC_SEQ_CST) || length >= kNotedPathBytes) return false;
+  const int earlier_error = errno;
+  struct stat status = {0};
+  const bool is_clear = call_at(SYS_newfstatat, kUnreportedFolder, path, (long)&status, 0) == 0 || errno == ENOENT;
+  errno = earlier_error;
+  struct CallNote* note = is_clear && !(call == SYS_openat && S_ISDIR(status.st_mode)) ? begin_note() : NULL;
+  if (note == NULL) return false;
+  note->call = call;
+  note->mode = status.st_mode;
+  note->inode = status.st_ino;
+  note->bytes = status.st_size;
+  note->modified_ns = status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec;
+  memcpy(note->path, path, length + 1);
+  __atomic_store_n(&note->state, kNoteIsReady, __ATOMIC_SEQ_CST);
+  return true;
+}
+
 // For a call that changes nothing. The init hears of it the first time, and again if the path has appeared since.
 static long report_once(long call, const char* path, long third, long fourth) {
   if (reported == NULL || path == NULL || path[0] != '/') return call_at(call, AT_FDCWD, path, third, fourth);
@@ -54,7 +87,7 @@ static long report_once(long call, const char* path, long third, long fourth) {
     hash = (hash ^ (unsigned char)*letter) * 0x9e3779b97f4a7c15;
     hash ^= hash >> 29;
   }
-  _Atomic uint64_t* entry = &reported[hash % (kReportedCallsBytes / sizeof hash)];
+  _Atomic uint64_t* entry = (_Atomic uint64_t*)&reported->known[hash % kKnownCalls];
   const uint64_t present = hash & ~1ULL;
   const uint64_t missing = hash | 1;
   if (*entry == present) return call_at(call, kUnreportedFolder, path, third, fourth);
@@ -63,7 +96,7 @@ static long report_once(long call, const char* path, long third, long fourth) {
       errno == ENOENT) {
     return -1;
   }
-  const long result = call_at(call, AT_FDCWD, path, third, fourth);
+  const long result = call_at(call, leave_note(call, path) ? kUnreportedFolder : AT_FDCWD, path, third, fourth);
   if (result >= 0 || errno == EINVAL) *entry = present;  // readlink() says EINVAL of all but links
   if (result < 0 && errno == ENOENT) *entry = missing;
   return result;

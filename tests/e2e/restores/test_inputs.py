@@ -126,6 +126,21 @@ def test_calls_that_are_reported_only_once_give_the_usual_results_and_miss_nothi
     wait_for(lambda: "none has appeared" in server.cli("status").stdout, "status to name the file")
 
 
+def test_no_file_is_missed_when_many_processes_read_more_than_their_notes_hold(app, folder):
+    files = [folder / f"data/{number}{'-' * (number % 250)}" for number in range(9000)]
+    for file in files:
+        file.touch()
+    code = """
+        from multiprocessing import Pool
+        with Pool(4) as pool:
+            pool.map(Path.read_text, list(Path("data").absolute().iterdir()))
+        answer = str
+    """
+    server = app(code)
+    listing = server.cli("snapshot", "inspect", "--all", server.worker()["snapshot"]).stdout
+    assert set(map(str, files)) <= set(listing.split())
+
+
 def test_large_weights_that_are_written_again_unchanged_are_no_new_version(app, folder, tmp_path):
     weights = folder / "data/weights"
     weights.write_bytes(bytes(20 << 20))

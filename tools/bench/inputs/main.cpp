@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
 #include "supervisor/async/loop.h"
@@ -76,15 +77,20 @@ void measure(int runs, const std::vector<std::string>& command) {
   Times unwatched;
   Times watched;
   std::vector<Access> accesses;
+  std::vector<double> added;  // in percent, within each pair of runs, because a host's speed drifts
   for (int run = 0; run < runs; ++run) {
-    unwatched.add(RUSAGE_CHILDREN, [&] { warm_up(loop, command, false); });
+    if (run % 2 == 0) unwatched.add(RUSAGE_CHILDREN, [&] { warm_up(loop, command, false); });
     watched.add(RUSAGE_CHILDREN, [&] { accesses = warm_up(loop, command, true); });
+    if (run % 2 == 1) unwatched.add(RUSAGE_CHILDREN, [&] { warm_up(loop, command, false); });
+    added.push_back(100 * (watched.wall.back() / unwatched.wall.back() - 1));
   }
   unwatched.report("unwatched");
   watched.report("watched");
-  std::printf("watching adds %.1f%% to the median wall time, and %.1f%% to the median CPU time\n",
-              100 * (median(watched.wall) / median(unwatched.wall) - 1),
-              100 * (median(watched.cpu) / median(unwatched.cpu) - 1));
+  // The true median lies within the square root of n places of the middle, 19 times in 20.
+  std::ranges::sort(added);
+  const int outside = std::max(runs / 2 - static_cast<int>(std::lround(std::sqrt(runs))), 0);
+  std::printf("watching adds %.1f%% to the wall time of the median pair; the 95%% interval is %.1f to %.1f\n",
+              median(added), added[outside], added[runs - 1 - outside]);
 
   Times finding;
   Inputs inputs;
