@@ -125,6 +125,17 @@ def test_a_migration_takes_the_slabs_along(on_fake_gpus, fake_host):
     wait_for(lambda: (fake_host.used_mib(0), fake_host.used_mib(1)) == (0, 30), "the source to be free")
 
 
+def test_a_forced_migration_copies_the_slabs_and_the_routes_still_work(on_a_gpu):
+    server = on_a_gpu(slab_program(recovery=["standby", "snapshot"]))
+    birth = server.get()["birth"]
+    before = server.get("/write/cache/kept")
+    server.cli("migrate", "app", "--to", 0, "--force")
+    assert server.get() == before
+    server.wait(standby=1)
+    assert server.kill_worker()["route"] == "standby"
+    assert contents(server) == (birth, birth, "")
+
+
 def test_an_exec_keeps_the_slabs_and_the_spares(on_a_gpu):
     server = on_a_gpu(slab_program(recovery=["standby", "parked", "snapshot"]))
     birth = server.get()["birth"]

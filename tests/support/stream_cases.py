@@ -18,6 +18,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 STORY = {"prompt": "Once upon a time", "max_tokens": 10}
 MOST_STREAMS = 96
+MIGRATE = ["migrate", "--force", "--to", "cuda:0" if HAS_GPU else "cpu:1"]
 
 
 def serving_engine(folder, command, env):
@@ -119,3 +120,13 @@ class StreamCases:
         response = server.http.post("/v1/completions", json=body, headers={"Stoker-Journal": "resume"})
         assert all(line.startswith("data: ") for line in response.text.splitlines() if line)
         assert "stoker" not in response.text and '"finish_reason":"length"' in response.text
+
+    @pytest.mark.parametrize("move", [["park"], MIGRATE], ids=["park", "migrate"])
+    def test_a_park_or_a_migration_cuts_no_stream(self, server, pool, move):
+        question = STORY | {"max_tokens": 200 if HAS_GPU else 40, "ignore_eos": True}
+        undisturbed = Answer().read(client_of(server), question)
+        answer, reading = begin(server, pool, question, "X-Hold", -1)
+        wait_for(lambda: answer.events > 2, "a part of the answer")
+        server.cli(*move, "engine", timeout=600)
+        reading.result().assert_same(undisturbed)
+        Answer().read(client_of(server), question).assert_same(undisturbed)
