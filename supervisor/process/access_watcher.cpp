@@ -102,10 +102,12 @@ uint8_t how_opened(uint64_t flags, uint64_t mode) {
   return how;
 }
 
-// nvcc lists the temporary folder only to remove its own files, so the other names there do not matter to it.
-bool is_listing_by_nvcc(const seccomp_notif& call, uint64_t flags) {
+// CUDA's compilers list the temporary folder only to remove their own files, so the other names there do not matter.
+bool is_listing_by_compiler(const seccomp_notif& call, uint64_t flags) {
+  if ((flags & O_DIRECTORY) == 0) return false;
   std::error_code gone;
-  return (flags & O_DIRECTORY) != 0 && fs::read_symlink(formatted("/proc/{}/exe", call.pid), gone).filename() == "nvcc";
+  const fs::path program = fs::read_symlink(formatted("/proc/{}/exe", call.pid), gone).filename();
+  return program == "nvcc" || program == "nvlink" || program.native().starts_with("ptxas");
 }
 
 uint8_t how_used(const seccomp_notif& call, const PathArgument& argument) {
@@ -115,7 +117,7 @@ uint8_t how_used(const seccomp_notif& call, const PathArgument& argument) {
     return Access::kReplace | ((rest[0] & ACCESSPERMS) == 0700 ? Access::kTemporary : 0);
   }
   if (argument.call != SYS_openat2)
-    return is_listing_by_nvcc(call, rest[0]) ? uint8_t{Access::kLook} : how_opened(rest[0], rest[1]);
+    return is_listing_by_compiler(call, rest[0]) ? uint8_t{Access::kLook} : how_opened(rest[0], rest[1]);
   open_how options{};
   held::read_memory(call, rest[0], {reinterpret_cast<char*>(&options), sizeof options});
   return how_opened(options.flags, options.mode);

@@ -61,11 +61,11 @@ def test_beside_the_code_only_a_new_module_is_a_change_and_replicas_can_still_be
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-def test_a_program_that_compiles_a_kernel_does_not_depend_on_the_names_in_the_temporary_folder(app, folder):
-    (folder / "kernel.cu").write_text("__global__ void nothing() {}")
+def test_a_program_that_runs_nvcc_does_not_depend_on_the_names_in_the_temporary_folder(app, folder):
+    (folder / "binding.cu").write_text("void nothing() {}")  # ptxas too lists that folder for a file with no kernel
     code = """
         import subprocess
-        subprocess.run(["nvcc", "--ptx", "kernel.cu", "-o", "/dev/null"], check=True)
+        subprocess.run(["nvcc", "--cubin", "binding.cu", "-o", "/dev/null"], check=True)
         answer = str
     """
     server = app(code)
