@@ -17,10 +17,6 @@ constexpr int kMaxSplits = 8;
 // The input arrives behind these, so with more of them the first product would start late.
 constexpr int kEarlyBytes = 96 * 1024;
 
-int row_bytes(const ProjectionShape& shape) {
-  return shape.inner * static_cast<int>(shape.fp8 ? sizeof(Fp8) : sizeof(Bf16));
-}
-
 const void* find_kernel(int units, bool fp8) {
   if constexpr (STOKER_CUTLASS) {
     if (current_gpu().compute_capability == 90) return kernel_for(units, fp8);
@@ -55,22 +51,20 @@ Job make_job(const Projection& projection, MediumVariant variant) {
   job.run_shift = shape.finish == Finish::kSwiGlu ? 31 : std::countr_zero(static_cast<unsigned>(job.pair_distance));
   job.units = variant.columns / kUnitColumns;
   job.splits = variant.splits;
-  job.steps = row_bytes(shape) / kStepBytes;
+  job.steps = shape.row_bytes() / kStepBytes;
   const auto input_rows = static_cast<int>(round_up(shape.rows, kWarpRows));
   job.stage_bytes = job.units * kUnitBytes + input_rows * kStepBytes;
   job.stages = std::min(static_cast<int>(current_gpu().max_shared_bytes - kHeaderBytes) / job.stage_bytes, kMaxStages);
   job.early_steps = std::clamp(kEarlyBytes / (job.units * kUnitBytes), 1, job.stages);
 
-  const int64_t bytes = row_bytes(shape);
-  const void* weights = shape.fp8 ? static_cast<const void*>(projection.fp8_weights.values) : projection.weights;
-  const void* input = shape.fp8 ? static_cast<const void*>(projection.fp8_input.values) : projection.input;
-  job.weight_map = map_tensor("the weights", weights, 1,
+  const int64_t bytes = shape.row_bytes();
+  job.weight_map = map_tensor("the weights", projection.weight_values(), 1,
                               {{bytes, 1, kStepBytes},
                                {job.pair_distance, bytes, kUnitPairs},
                                {shape.columns / job.pair_distance, job.pair_distance * bytes, 2}},
                               job.splits == 1 ? L2Fetch::k256Bytes : L2Fetch::k128Bytes);
-  job.input_map =
-      map_tensor("a projection's input", input, 1, {{bytes, 1, kStepBytes}, {shape.rows, bytes, input_rows}});
+  job.input_map = map_tensor("a projection's input", projection.input_values(), 1,
+                             {{bytes, 1, kStepBytes}, {shape.rows, bytes, input_rows}});
   return job;
 }
 
@@ -79,10 +73,10 @@ Job make_job(const Projection& projection, MediumVariant variant) {
 
 bool medium_supports(const ProjectionShape& shape, MediumVariant variant) {
   using namespace medium;
-  const bool fits = shape.rows <= kMaxRows && shape.columns % kUnitColumns == 0 && row_bytes(shape) % kStepBytes == 0;
+  const bool fits = shape.rows <= kMaxRows && shape.columns % kUnitColumns == 0 && shape.row_bytes() % kStepBytes == 0;
   const int units = variant.columns / kUnitColumns;
   return fits && variant.columns % kUnitColumns == 0 && units >= 1 && units <= kMaxUnits && variant.splits >= 1 &&
-         variant.splits <= std::min(kMaxSplits, row_bytes(shape) / kStepBytes) &&
+         variant.splits <= std::min(kMaxSplits, shape.row_bytes() / kStepBytes) &&
          find_kernel(units, shape.fp8) != nullptr && clusters_at_once(variant.splits, shape.fp8) > 0;
 }
 

@@ -33,6 +33,8 @@ struct ProjectionShape {
   int per_token = 1;
 
   constexpr int output_rows() const { return rows * per_token; }
+  // Of either factor.
+  constexpr int row_bytes() const { return inner * static_cast<int>(fp8 ? sizeof(Fp8) : sizeof(Bf16)); }
 
   bool operator==(const ProjectionShape&) const = default;
   // Shapes that differ only in their rows are neighbours.
@@ -62,6 +64,8 @@ struct Projection {
   Routing routing;
   bool input_by_choice = false;  // the input has a row for each choice, and not one for all choices of a token
 
+  const void* weight_values() const { return shape.fp8 ? static_cast<const void*>(fp8_weights.values) : weights; }
+  const void* input_values() const { return shape.fp8 ? static_cast<const void*>(fp8_input.values) : input; }
   constexpr int input_rows() const { return input_by_choice ? shape.output_rows() : shape.rows; }
   constexpr int input_row_of(int choice) const { return input_by_choice ? choice : choice / shape.per_token; }
 };
@@ -104,6 +108,13 @@ struct MediumVariant {
   bool operator==(const MediumVariant&) const = default;
 };
 
+// Our own kernel for more than 128 rows on Hopper, with any finish but RoPE fused in.
+struct LargeVariant {
+  int columns = 0;  // of each tile
+
+  bool operator==(const LargeVariant&) const = default;
+};
+
 // Our own kernel for grouped shapes.
 struct GroupedVariant {
   int rows = 0;     // of one expert, in each block
@@ -128,6 +139,6 @@ struct LtAlgorithm {
 };
 
 // One way to compute a projection.
-using Method = std::variant<SkinnyVariant, LtAlgorithm, MediumVariant, GroupedVariant>;
+using Method = std::variant<SkinnyVariant, LtAlgorithm, MediumVariant, LargeVariant, GroupedVariant>;
 
 }  // namespace stoker::cuda

@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "kernels/cuda/gemm/grouped_gemm.h"
+#include "kernels/cuda/gemm/large_gemm.h"
 #include "kernels/cuda/gemm/medium_gemm.h"
 #include "kernels/cuda/gemm/skinny_gemm.h"
 
@@ -13,11 +14,12 @@ namespace {
 template <typename Variant>
 void run_fused(void (*gemm)(const Projection&, Variant, cudaStream_t), const Projection& projection, Variant variant,
                cudaStream_t stream) {
-  if (projection.shape.finish != Finish::kRope || projection.rope.q_norm.weights == nullptr) {
+  // A head's norm needs the whole head, which several blocks compute.
+  const bool fuses_rope = projection.rope.q_norm.weights == nullptr && !std::is_same_v<Variant, LargeVariant>;
+  if (projection.shape.finish != Finish::kRope || fuses_rope) {
     gemm(projection, variant, stream);
     return;
   }
-  // A head's norm needs the whole head, which several blocks compute.
   Projection product = projection;
   product.shape = gemm_of(projection.shape);
   gemm(product, variant, stream);
@@ -34,6 +36,7 @@ std::vector<Method> Projector::candidates(const ProjectionShape& shape) const {
   const std::vector<SkinnyVariant> variants = skinny_variants(shape);
   std::vector<Method> methods(variants.begin(), variants.end());
   for (const MediumVariant variant : medium_variants(shape)) methods.emplace_back(variant);
+  for (const LargeVariant variant : large_variants(shape)) methods.emplace_back(variant);
   for (const LtAlgorithm& algorithm : library_.suggest(gemm_of(shape))) {
     if (supports(shape, algorithm)) methods.emplace_back(algorithm);
   }
@@ -53,6 +56,9 @@ bool Projector::supports(const ProjectionShape& shape, const Method& method) con
     return std::ranges::count(skinny_variants(shape), *variant) > 0;
   }
   if (const auto* variant = std::get_if<MediumVariant>(&method)) return medium_supports(shape, *variant);
+  if (const auto* variant = std::get_if<LargeVariant>(&method)) {
+    return std::ranges::count(large_variants(shape), *variant) > 0;
+  }
   return library_.supports(gemm_of(shape), std::get<LtAlgorithm>(method));
 }
 
@@ -62,6 +68,8 @@ void Projector::run(const Projection& projection, const Method& method, cudaStre
               stream);
   } else if (const auto* medium = std::get_if<MediumVariant>(&method)) {
     run_fused(medium_gemm, quantized(projection, stream), *medium, stream);
+  } else if (const auto* large = std::get_if<LargeVariant>(&method)) {
+    run_fused(large_gemm, normed(quantized(projection, stream), stream), *large, stream);
   } else if (const auto* grouped = std::get_if<GroupedVariant>(&method)) {
     grouped_gemm(normed(quantized(projection, stream), stream), *grouped, stream);
   } else {

@@ -86,7 +86,8 @@ std::optional<double> Tuner::time_if_right_us(std::span<const Projection> sample
 std::span<const Projection> Tuner::prepare(std::span<const Projection> samples) {
   const Projection& first = samples.front();
   const size_t width = static_cast<size_t>(first.shape.inner) * (first.gated ? 2 : 1);
-  fill_random(const_cast<Bf16*>(first.input), first.input_rows() * width, 1, stream_);
+  // With the seed of a benchmark's weights, each row of the input would equal one of theirs.
+  fill_random(const_cast<Bf16*>(first.input), first.input_rows() * width, 1, stream_, /*seed=*/1);
   route_at_random(first, stream_);
   last_refusal_.clear();
   return samples.first(std::min<size_t>(std::clamp(kRowsInChain / first.shape.rows, 1, kMaxChain), samples.size()));

@@ -18,6 +18,7 @@ constexpr int kFormat = 1;
 constexpr std::string_view kSkinnyStages = "skinny_stages";
 constexpr std::string_view kMediumColumns = "medium_columns";
 constexpr std::string_view kMediumSplits = "splits";
+constexpr std::string_view kLargeColumns = "large_columns";
 constexpr std::string_view kGroupedRows = "grouped_rows";
 constexpr std::string_view kGroupedColumns = "columns";
 constexpr std::array<std::string_view, 5> kFinishNames{"store", "float", "add", "swiglu", "rope"};
@@ -97,13 +98,14 @@ Method parse_method(const toml::table& settings) {
     const toml::node* splits = settings.get(kMediumSplits);
     return MediumVariant{number_at(*columns), splits != nullptr ? number_at(*splits) : 1};
   }
+  if (const toml::node* columns = settings.get(kLargeColumns)) return LargeVariant{number_at(*columns)};
   if (const toml::node* rows = settings.get(kGroupedRows)) {
     const toml::node* columns = settings.get(kGroupedColumns);
     if (columns == nullptr) reject(settings, "expected columns");
     return GroupedVariant{number_at(*rows), number_at(*columns)};
   }
   if (!settings.contains(kAlgorithmFields.front().first))
-    reject(settings, "expected skinny_stages, medium_columns, grouped_rows or cublaslt");
+    reject(settings, "expected skinny_stages, medium_columns, large_columns, grouped_rows or cublaslt");
   LtAlgorithm algorithm;
   for (const auto& [name, field] : kAlgorithmFields) {
     if (const toml::node* value = settings.get(name)) algorithm.*field = number_at(*value);
@@ -134,6 +136,9 @@ std::string format_method(const Method& method) {
   }
   if (const auto* variant = std::get_if<MediumVariant>(&method)) {
     return formatted("{} = {}, {} = {}", kMediumColumns, variant->columns, kMediumSplits, variant->splits);
+  }
+  if (const auto* variant = std::get_if<LargeVariant>(&method)) {
+    return formatted("{} = {}", kLargeColumns, variant->columns);
   }
   if (const auto* variant = std::get_if<GroupedVariant>(&method)) {
     return formatted("{} = {}, {} = {}", kGroupedRows, variant->rows, kGroupedColumns, variant->columns);

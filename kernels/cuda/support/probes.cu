@@ -17,9 +17,9 @@ __device__ Bf16 random_at(size_t index, float deviation) {
   return narrow(((mix_bits(index + 1) >> 40) * 0x1p-24F - 0.5F) * sqrtf(12) * deviation);
 }
 
-__global__ void fill_kernel(Bf16* values, size_t count, float deviation) {
+__global__ void fill_kernel(Bf16* values, size_t count, float deviation, size_t first) {
   wait_for_earlier_kernels();
-  for (size_t i = first_index(); i < count; i += index_step()) values[i] = random_at(i, deviation);
+  for (size_t i = first_index(); i < count; i += index_step()) values[i] = random_at(first + i, deviation);
 }
 
 __global__ void evict_kernel(const uint4* memory, size_t count) {
@@ -68,8 +68,8 @@ LaunchShape whole_gpu() { return {.grid = dim3(8 * current_gpu().sm_count), .blo
 
 int loaded_generation() { return load_kernel(reinterpret_cast<const void*>(fill_kernel)).ptxVersion; }
 
-void fill_random(Bf16* values, size_t count, float deviation, cudaStream_t stream) {
-  launch(fill_kernel, whole_gpu(), stream, values, count, deviation);
+void fill_random(Bf16* values, size_t count, float deviation, cudaStream_t stream, uint32_t seed) {
+  launch(fill_kernel, whole_gpu(), stream, values, count, deviation, size_t{seed} << 40);
 }
 
 void evict_cache(std::span<std::byte> memory, cudaStream_t stream) {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
+#include "kernels/cuda/gemm/large_gemm.h"
 #include "kernels/cuda/gemm/medium_gemm.h"
 #include "kernels/cuda/gemm/projector.h"
 #include "kernels/cuda/gemm/skinny_gemm.h"
@@ -63,14 +65,14 @@ struct Problem {
     copy_and_wait(tensor.device.data(), tensor.host.data(), tensor.device.bytes());
   }
 
-  // The skinny GEMM at its least and greatest depth, the medium one's candidates, and the library's first choice for
+  // The skinny GEMM at its least and greatest depth, our other GEMMs' candidates, and the library's first choice for
   // the bucket. In FP8, all.
   std::vector<Method> methods() const {
     ProjectionShape bucket = shape;
     bucket.rows = static_cast<int>(room);
     std::vector<Method> all = projector.candidates(bucket);
     const size_t skinny = skinny_variants(bucket).size();
-    const size_t ours = skinny + medium_variants(bucket).size();
+    const size_t ours = skinny + medium_variants(bucket).size() + large_variants(bucket).size();
     const bool has_room = current_gpu().max_shared_bytes > 160 * 1024;
     EXPECT_TRUE(shape.rows > kMaxSkinnyRows ? skinny == 0 : skinny > 0 || !has_room);
     EXPECT_GT(all.size(), ours) << "cuBLASLt has nothing for " << shape_name(shape) << ", " << room << " rows";
@@ -185,7 +187,7 @@ DeviceBuffer<float2> rotations_from(int position, int rows, const std::vector<fl
 void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool with_norms, bool fp8) {
   SCOPED_TRACE(inner);
   constexpr int kHeads = 3;
-  constexpr int kPosition = 2000 * KvLayout::kPageTokens - 2;  // large angles, and rows on two pages
+  constexpr int kPosition = 2000 * KvLayout::kPageTokens - 2;  // large angles, and rows on several pages
   const KvLayout layout{.layers = 2, .kv_heads = 2, .head_dim = head_dim};
   Problem problem({(kHeads + 2 * layout.kv_heads) * head_dim, inner, Finish::kRope, rows, fp8}, true);
   const double tolerance = fp8 ? kFp8Error : kBf16Error;
@@ -194,14 +196,15 @@ void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool wit
   const Tensor k_norm(head_dim, 7);
   std::vector<float> frequencies(head_dim / 2);
   for (int i = 0; i < head_dim / 2; ++i) frequencies[i] = std::pow(1e4F, -2.0F * i / head_dim);
-  std::vector<int32_t> pages(2001, 0);
-  pages[1999] = 1;
+  const int page_count = 2 + rows / KvLayout::kPageTokens;
+  std::vector<int32_t> pages(1999 + page_count);
+  std::iota(pages.rbegin(), pages.rbegin() + page_count, 0);
 
   reference::RopeParams params{.heads = kHeads, .frequencies = frequencies, .norm_epsilon = kEpsilon};
   if (with_bias) params.bias = bias.host;
   if (with_norms) params.q_norm = q_norm.host;
   if (with_norms) params.k_norm = k_norm.host;
-  const std::vector<Bf16> empty_cache(2 * layout.page_elements());
+  const std::vector<Bf16> empty_cache(page_count * layout.page_elements());
   std::vector<Bf16> expected_cache = empty_cache;
   const std::vector<float> queries =
       reference::rope_and_store(problem.products, kPosition, params, {layout, 1, pages}, expected_cache);
@@ -351,7 +354,7 @@ TEST_P(MediumTest, AddsInFp8) {
   problem.expect(problem.sums(), kBf16Error, variants());
 }
 
-TEST_P(MediumTest, Rope) { check_rope(std::min(rows(), 66), 128, true, false); }
+TEST_P(MediumTest, Rope) { check_rope(rows(), 128, true, false); }
 
 TEST_P(MediumTest, TheTunerIsOfferedEverySizeOfClusterThatFillsTheSms) {
   const std::vector<MediumVariant> offered = medium_variants({4096, 4096, Finish::kAdd, rows()});
@@ -373,6 +376,64 @@ TEST_P(MediumTest, RefusesWhatItCannotRun) {
                                        {kColumns, 264, Finish::kStore, rows()},
                                        {kColumns, 256, Finish::kStore, 128 + rows()}}) {
     EXPECT_TRUE(medium_variants(other).empty()) << shape_name(other);
+  }
+}
+
+class LargeTest : public ProjectionTest {
+ protected:
+  void SetUp() override {
+    ProjectionTest::SetUp();
+    if (!IsSkipped() && variants().empty()) GTEST_SKIP() << "this GPU or build has no large GEMM";
+  }
+
+  static std::vector<Method> variants() {
+    const std::vector<LargeVariant> all = large_variants({256, 256, Finish::kStore, 256});
+    return {all.begin(), all.end()};
+  }
+};
+
+// A second block with one row, a second tile whose second block has none, and a second band.
+INSTANTIATE_TEST_SUITE_P(Rows, LargeTest, ::testing::Values(129, 300, 2400), ::testing::PrintToStringParamName());
+
+TEST_P(LargeTest, StoresMoreTilesThanClustersOverFewerStepsThanStages) {
+  for (const bool fp8 : {false, true}) {
+    const Problem problem({rows() > 2048 ? 2064 : 17424, 80, Finish::kStore, rows(), fp8}, false);
+    problem.expect(problem.products, kBf16Error, variants());
+  }
+}
+
+TEST_P(LargeTest, AddsOverMoreStepsThanStages) {
+  for (const bool fp8 : {false, true}) {
+    const Problem problem({272, 1040, Finish::kAdd, rows(), fp8}, false);
+    problem.expect(problem.sums(), kBf16Error, variants());
+  }
+}
+
+TEST_P(LargeTest, SwiGluAfterANorm) {
+  for (const bool fp8 : {false, true}) {
+    const Problem problem({2 * 280, 400, Finish::kSwiGlu, rows(), fp8}, true);
+    problem.expect(reference::apply_gate(problem.products, 280), fp8 ? 2 * kFp8Error : kBf16Error, variants());
+  }
+}
+
+TEST_P(LargeTest, RopeInFp8) { check_rope(std::min(rows(), 300), 64, true, false, true); }
+
+TEST_P(LargeTest, TheTunerAcceptsLongSumsInFp8) {
+  const Problem problem({16, 14336, Finish::kAdd, row_bucket(std::min(rows(), 512)), true}, false);
+  Tuner tuner(problem.projector, problem.stream);
+  for (const Method& method : variants()) {
+    EXPECT_TRUE(tuner.time_if_right_us({&problem.projection, 1}, method)) << format_method(method);
+  }
+}
+
+TEST_P(LargeTest, RefusesWhatItCannotRun) {
+  const Problem problem({256, 64, Finish::kStore, rows()}, false);
+  EXPECT_FALSE(problem.projector.supports(problem.shape, LargeVariant{160}));
+  for (const ProjectionShape& other : {ProjectionShape{260, 64, Finish::kStore, rows()},
+                                       {264, 64, Finish::kSwiGlu, rows()},
+                                       {256, 64, Finish::kStoreFloat, rows()},
+                                       {256, 64, Finish::kStore, 128}}) {
+    EXPECT_TRUE(large_variants(other).empty()) << shape_name(other);
   }
 }
 

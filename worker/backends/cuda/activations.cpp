@@ -53,8 +53,7 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   Carver mlp = common;
   gate_up = of_experts =
       mlp.take<Bf16>(rows * std::max({2 * dense_width, 2 * experts_width, experts.per_token * architecture.hidden}));
-  activated =
-      mlp.take<Bf16>(std::max((architecture.fp8 ? kEarlySwiGluRows : rows) * dense_width, rows * experts_width));
+  activated = mlp.take<Bf16>(rows * std::max(dense_width, experts_width));
 
   Carver head = common;
   logits = head.take<float>(sequences * logits_stride);

@@ -8,10 +8,6 @@
 
 namespace stoker::cuda {
 
-// In FP8, a step of more rows leaves SwiGLU to the kernel that quantises its result. In a smaller one the skinny GEMM
-// does it at no cost.
-inline constexpr int kEarlySwiGluRows = 8;
-
 // The buffers of a step, within one block of device memory. Those of attention, of the MLP and of the logits are never
 // needed at the same time, so they overlap.
 struct Activations {

@@ -169,7 +169,7 @@ class CudaBackend final : public Backend {
       sample(first, count, nullptr);
     }
     if (shape.samples == 0) return;
-    decoder_->project_logits(arrays.sample_rows, shape.samples, stream_);
+    decoder_->project_logits(shape.keeps_only_samples() ? nullptr : arrays.sample_rows, shape.samples, stream_);
     copy_masks(batch, flight);
     sample(0, shape.samples, sampled_.data());
   }

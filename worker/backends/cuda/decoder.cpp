@@ -11,9 +11,9 @@ namespace stoker::cuda {
 
 // Enqueues the operations of one step.
 struct Decoder::Step {
-  void operator()(const ProjectQkv& operation) const { run(projections.of(operation, shape.rows, arrays.slots)); }
+  void operator()(const ProjectQkv& operation) const { run(projections.of(operation, rows, arrays.slots)); }
 
-  void operator()(const Attend& operation) const {
+  void operator()(const Attend& operation) {
     // The sequences from `first` on, where each one before has one row.
     const auto batch = [&](int64_t first, int sequences) {
       return AttentionBatch{.sequences = sequences,
@@ -28,31 +28,42 @@ struct Decoder::Step {
     decoder.attention_.decode(batch(0, shape.decodes), operation.layer, stream);
     decoder.attention_.prefill(batch(shape.decodes, shape.prefills), arrays.query_starts, shape.rows - shape.decodes,
                                operation.layer, stream, split);
+    if (operation.layer + 1 < model.layers || !shape.keeps_only_samples()) return;
+    rows = shape.samples;
+    if (rows == 0) return;
+    keep_samples(activations.attended, model.q_size(), activations.qkv);
+    keep_samples(activations.hidden, model.hidden, activations.selected);
+  }
+
+  // Moves the sampled rows to the front, by way of `room`.
+  void keep_samples(Bf16* values, int width, Bf16* room) const {
+    gather_rows(values, arrays.sample_rows, rows, width, room, stream);
+    check(cudaMemcpyAsync(values, room, sizeof(Bf16) * rows * width, cudaMemcpyDeviceToDevice, stream), "copy rows");
   }
 
   void operator()(const ProjectGated& operation) const {
-    const Projection projection = projections.of(operation, shape.rows);
+    const Projection projection = projections.of(operation, rows);
     run(projection);
     // In FP8, an activation that is not fused is part of quantising the next projection's input.
     if (projection.shape.finish == Finish::kStore && !model.fp8) {
-      apply_gate(activations.gate_up, shape.rows, model.intermediate, model.activation, activations.activated, stream);
+      apply_gate(activations.gate_up, rows, model.intermediate, model.activation, activations.activated, stream);
     }
   }
 
   void operator()(const AddProjection& operation) const {
-    run(projections.of(operation, shape.rows));
+    run(projections.of(operation, rows));
     if (!operation.output_norm) return;
-    add_rms_norm(activations.normed, shape.rows, model.hidden, projections.norm(operation.output_norm),
-                 activations.hidden, stream);
+    add_rms_norm(activations.normed, rows, model.hidden, projections.norm(operation.output_norm), activations.hidden,
+                 stream);
   }
 
   void operator()(const MixExperts& operation) const {
-    const auto [router, gate_up, down] = projections.of(operation, shape.rows);
+    const auto [router, gate_up, down] = projections.of(operation, rows);
     run(router);
-    route(activations.routing, shape.rows, stream);
+    route(activations.routing, rows, stream);
     run(gate_up);
     run(down);
-    add_experts(activations.routing, activations.of_experts, shape.rows, model.hidden, activations.hidden, stream);
+    add_experts(activations.routing, activations.of_experts, rows, model.hidden, activations.hidden, stream);
   }
 
   void run(const Projection& projection) const { decoder.run(projection, stream); }
@@ -61,6 +72,7 @@ struct Decoder::Step {
   const StepShape& shape;
   const StepArrays& arrays;
   cudaStream_t stream;
+  int rows = shape.rows;  // that are still needed
   const Architecture& model = decoder.architecture_;
   const Projections& projections = decoder.projections_;
   const Activations& activations = decoder.activations_;
@@ -113,8 +125,10 @@ void Decoder::forward(const StepShape& shape, const StepArrays& arrays, const in
     embedding.ropes.at(i) = {frequencies_[i].data(), architecture_.ropes[i].scale, activations_.rotations.at(i)};
   }
   embed(embedding, stream);
-  const Step step{*this, shape, arrays, stream};
-  for (const Operation& operation : projections_.pass().operations) std::visit(step, operation);
+  Step step{*this, shape, arrays, stream};
+  for (const Operation& operation : projections_.pass().operations) {
+    if (step.rows > 0) std::visit(step, operation);
+  }
 }
 
 void Decoder::project_logits(const int32_t* rows, int count, cudaStream_t stream) const {

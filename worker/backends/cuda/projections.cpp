@@ -80,9 +80,10 @@ std::map<ProjectionShape, std::vector<Projection>> Projections::all(const Backen
   return uses;
 }
 
-// Our GEMMs have SwiGLU alone.
+// Our GEMMs have SwiGLU alone. In FP8 only the skinny and the large GEMM do it at no cost, so for the rows in between
+// it is left to the kernel that quantises its result.
 bool Projections::fuses_activation(int rows) const {
-  return architecture_.activation == Activation::kSilu && (!architecture_.fp8 || rows <= kEarlySwiGluRows);
+  return architecture_.activation == Activation::kSilu && (!architecture_.fp8 || rows <= 8 || rows > 128);
 }
 
 Projection Projections::product(const WeightMatrix& matrix, Finish finish, int rows, const Bf16* input,

@@ -27,6 +27,8 @@ struct StepShape {
   static StepShape of(std::span<const BatchEntry> batch);
 
   bool only_decodes() const { return samples == rows && scores == 0; }
+  // If so, the other rows are dropped after the last layer's attention, and sample i goes on as row i.
+  bool keeps_only_samples() const { return samples < rows && scores == 0; }
   int sequences() const { return decodes + prefills; }
 };
 

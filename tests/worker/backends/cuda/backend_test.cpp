@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "kernels/cpu/quantize.h"
+#include "kernels/cuda/gemm/large_gemm.h"
 #include "kernels/cuda/gemm/medium_gemm.h"
 #include "kernels/cuda/gemm/tuner.h"
 #include "kernels/cuda/gemm/tuning.h"
@@ -278,6 +279,32 @@ TEST_F(CudaBackendTest, AgreesWithTheMediumGemmWhereverItCanRun) {
     const Pair pair(model, format_tuning(tuning));
     EXPECT_EQ(pair.tuning, format_tuning(tuning));
     check_seeded_steps(pair);
+  }
+}
+
+TEST_F(CudaBackendTest, AgreesWithTheLargeGemm) {
+  if (large_variants({256, 256, Finish::kStore, 256}).empty()) GTEST_SKIP() << "this GPU or build has no large GEMM";
+  BackendLimits limits = kLimits;
+  limits.max_step_tokens = 320;
+  const Script script;
+  const SamplingParams greedy{.temperature = 0};
+  const std::array<BatchEntry, 3> batch{{{0, 200, script.tokens(200), std::nullopt, script.pages(0), greedy},
+                                         {0, 1, script.tokens(1), std::nullopt, script.pages(1), greedy},
+                                         {0, 90, script.tokens(90), std::nullopt, script.pages(2), greedy}}};
+  for (const bool fp8 : {false, true}) {
+    Architecture model = tiny(128, true, false);
+    model.hidden = 256;
+    model.intermediate = 384;
+    model.fp8 = fp8;
+    Tuning tuning = parse_tuning(Pair(model, "", 0, limits).tuning, current_tuning_key());
+    for (auto& [shape, method] : tuning.methods) {
+      if (shape.rows > 128) method = LargeVariant{192};
+    }
+    const Pair pair(model, format_tuning(tuning), 0, limits);
+    EXPECT_EQ(pair.tuning, format_tuning(tuning));
+    pair.submit(batch);
+    pair.gpu->collect();
+    pair.expect_same_logits(static_cast<int>(pair.cpu->collect().size()));
   }
 }
 
