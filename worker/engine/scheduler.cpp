@@ -20,7 +20,9 @@ int32_t Scheduler::Sequence::unsubmitted() const {
 }
 
 bool Scheduler::Lane::has_room() const {
-  return in_flight.empty() || (in_flight.size() < max_steps_in_flight && !in_flight.back().runs_alone);
+  if (in_flight.empty()) return true;
+  return in_flight.size() < max_steps_in_flight && !in_flight.back().has_first_token &&
+         !in_flight.back().shapes_next_step;
 }
 
 Scheduler::Scheduler(Backend& backend, const BackendLimits& limits, int steps_in_flight, Backend* prefill_lane)
@@ -137,9 +139,8 @@ void Scheduler::add_to_step(Sequence& sequence, Step& step) {
     entry.adjustments = sequence.penalties.adjustments();
     if (sequence.grammar) entry.mask = [&sequence] { return sequence.grammar->allowed_tokens(); };
     sequence.newest_sample = step.samples++;
-    // A client is waiting for a first token. Penalties and grammars need the token, and going on without their
-    // sequences would split the batch in two that take turns, each reading all the weights.
-    step.runs_alone |= !sequence.has_sampled || sequence.penalties.depend_on_tokens() || sequence.grammar;
+    step.has_first_token |= !sequence.has_sampled;
+    step.shapes_next_step |= sequence.penalties.depend_on_tokens() || sequence.grammar;
     sequence.has_sampled = true;
   }
   sequence.submitted = end;
@@ -187,6 +188,7 @@ std::vector<StepResult> Scheduler::collect() {
     sequence.lane = lane_for(sequence);
     if (sequence.state != State::kCancelled) results.push_back(result);
   }
+  if (step.shapes_next_step && !step.has_first_token && lane.max_steps_in_flight > 1) submit();
   return results;
 }
 

@@ -56,7 +56,8 @@ class Scheduler {
 
   // Submits as many steps as may be in flight. False if there is nothing to collect.
   bool submit();
-  // Waits for the oldest step of the lane that is first to finish one.
+  // Waits for the oldest step of the lane that is first to finish one. A step that had to wait for its tokens is
+  // submitted at once, so that it too runs while the results are handled.
   std::vector<StepResult> collect();
   // The scores of its prompt, for a sequence whose first sample collect() has just given. Otherwise none.
   std::vector<Sample> take_prompt_scores(const SequenceId& id);
@@ -100,7 +101,11 @@ class Scheduler {
     std::vector<Share> shares;
     int32_t tokens = 0;
     int32_t samples = 0;
-    bool runs_alone = false;  // nothing is submitted until it has been collected
+    // With either of these, nothing is submitted until it has been collected.
+    bool has_first_token = false;  // for which a client is waiting
+    // Penalties and grammars need the token. Going on without their sequences would split the batch in two that take
+    // turns, each reading all the weights.
+    bool shapes_next_step = false;
   };
 
   struct Lane {

@@ -73,6 +73,14 @@ TEST_F(EngineTest, PenaltiesKeepTheBatchTogether) {
   EXPECT_EQ(backend.steps(), (Steps{{{0, 1}, {0, 1}}, {{1, 1}, {1, 1}}, {{2, 1}, {2, 1}}}));
 }
 
+TEST_F(EngineTest, AStepThatNeededTheLastTokensRunsWhileTheyAreReported) {
+  start(1, 1, 4, {2}, R"(, "presence_penalty": 1)");
+  for (const size_t submitted : {1, 3, 4, 4}) {
+    engine.advance();
+    EXPECT_EQ(backend.steps().size(), submitted);
+  }
+}
+
 TEST_F(EngineTest, ASequenceWithoutPagesWaitsForAGrant) {
   start(1, 64, 3, {2});
   run_until_idle();
