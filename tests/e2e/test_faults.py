@@ -101,7 +101,8 @@ def test_a_stream_that_is_held_too_long_ends_with_an_error(engine, fuses):
     with fuses.at_every_message("stoker-worker"):
         os.kill(pid, signal.SIGKILL)
         assert "no instance came up within 200 ms" in server.cause_of(stream.join().error["message"])
-    assert not stream.done and server.worker()["kv"]["in_use"] == 0
+    assert not stream.done
+    wait_for(lambda: server.worker()["kv"]["in_use"] == 0, "the pages")
 
 
 def test_only_the_request_that_kills_workers_is_failed(engine):

@@ -23,7 +23,8 @@ def places(worker):
 
 def test_a_request_wakes_the_same_process_with_its_prefix_cache(engine, device):
     server = engine(device, replicas=2, standby=1)
-    answer = server.text(PROMPT)
+    server.text(PROMPT)
+    answer = server.text(PROMPT)  # from the prefix cache, as a GPU may round the whole prompt differently
     server.wait(active=2, standby=1)
     pids = server.pids()
     for _ in range(2):
