@@ -189,6 +189,7 @@ def test_serve(bench):
     assert value["four over one"] == pytest.approx(value["four replicas"] / value["one replica"])
     assert value["four over one"] < 4
     assert 1000 * 4 * 20 / value["output"] > value["slowest first token"] >= value["median first token"] > 0
+    assert value["constrained over free"] == pytest.approx(value["constrained"] / value["free"])
     assert value["miss over hit"] == pytest.approx(value["first token, miss"] / value["first token, hit"])
     assert value["held at once"] == 300
     assert value["longest gap, beside the prompts"] >= value["median gap, beside the prompts"] >= 0

@@ -28,9 +28,14 @@ std::optional<int32_t> number_after(std::string_view event, std::string_view key
 std::string Ask::body() const {
   std::string ids;
   for (const int32_t token : prompt) ids.append(ids.empty() ? "" : ",").append(std::to_string(token));
+  std::string more = model.empty() ? "" : formatted(R"("model":"{}",)", model);
+  if (!schema.empty()) {
+    more += formatted(R"("response_format":{{"type":"json_schema","json_schema":{{"name":"answer","schema":{}}}}},)",
+                      schema);
+  }
   return formatted(R"({{{}"prompt":[{}],"max_tokens":{},"temperature":0,"repetition_penalty":1,"ignore_eos":true,)"
                    R"("return_token_ids":true,"stream":true,"stream_options":{{"include_usage":true}}}})",
-                   model.empty() ? "" : formatted(R"("model":"{}",)", model), ids, max_tokens);
+                   more, ids, max_tokens);
 }
 
 std::vector<int32_t> random_prompt(int tokens, int vocab, uint32_t seed) {

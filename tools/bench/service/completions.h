@@ -20,7 +20,8 @@ struct Ask {
 
   std::vector<int32_t> prompt;
   int max_tokens = 0;
-  std::string model;  // a worker's name; needed only where there are several
+  std::string model;   // a worker's name; needed only where there are several
+  std::string schema;  // of a JSON answer, which must not be able to end sooner; empty for a free one
 };
 
 // Random token ids. Different seeds give prompts that share no page of the prefix cache.

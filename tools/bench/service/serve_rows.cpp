@@ -65,6 +65,32 @@ Task<> measure_throughput(Lab& lab, Row& row) {
   }
 }
 
+Task<double> output_rate(Lab& lab, const Server& server, std::string schema) {
+  const Options& options = lab.options();
+  std::vector<Ask> asks = lab.new_asks(options.streams, options.prompt_tokens, options.output_tokens);
+  for (Ask& ask : asks) ask.schema = schema;
+  const Instant began = Clock::now();
+  co_await complete_all(server.port(), asks, lab.long_deadline());
+  co_return 1000.0 * options.streams* options.output_tokens / ms_since(began);
+}
+
+Task<> measure_constrained(Lab& lab, Row& row) {
+  const Server& server = *co_await lab.settled_server(Route::kCold);
+  // With an item for each token, no answer ends early.
+  const std::string schema =
+      formatted(R"({{"type":"array","minItems":{},"items":{{"type":"object","required":["name","count"],)"
+                R"("properties":{{"name":{{"type":"string"}},"count":{{"type":"integer"}}}}}}}})",
+                lab.options().output_tokens);
+  co_await output_rate(lab, server, schema);  // compiles the grammar
+  for (int run = 0; run < row.runs; ++run) {
+    const double free = co_await output_rate(lab, server, "");
+    const double constrained = co_await output_rate(lab, server, schema);
+    row.add("free", kTokensPerSecond, free);
+    row.add("constrained", kTokensPerSecond, constrained);
+    row.add("constrained over free", {"times", true}, constrained / free);
+  }
+}
+
 // Beside the KV cache, once every replica has served.
 Task<double> used_megabytes(Lab& lab, Server& server, int replicas, uint64_t free_bytes_before) {
   co_await server.scale(replicas, lab.long_deadline());
@@ -204,6 +230,7 @@ std::vector<RowPlan> serve_rows() {
   return {
       {"replicas", "the device's memory beside the KV cache", 1, Needs::kBuiltIn, measure_replicas},
       {"throughput", "distinct prompts, all sent at once", kServingRuns, Needs::kStreams, measure_throughput},
+      {"constrained", "JSON answers beside free ones", kServingRuns, Needs::kBuiltIn, measure_constrained},
       {"prefix", "a prompt that another process has cached", kServingRuns, Needs::kBuiltIn, measure_prefix},
       {"long-prompts", "one stream's gaps while long prompts arrive", kServingRuns, Needs::kBuiltIn,
        measure_long_prompts},
