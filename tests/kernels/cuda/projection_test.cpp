@@ -7,129 +7,22 @@
 #include "kernels/cuda/gemm/large_gemm.h"
 #include "kernels/cuda/gemm/medium_gemm.h"
 #include "kernels/cuda/gemm/projector.h"
-#include "kernels/cuda/gemm/skinny_gemm.h"
 #include "kernels/cuda/gemm/tuner.h"
-#include "kernels/cuda/support/probes.h"
 #include "kernels/reference/layers.h"
+#include "tests/kernels/cuda/problem.h"
 #include "tests/kernels/cuda/tensors.h"
 
 namespace stoker::cuda {
 namespace {
 
-using reference::to_floats;
 using testing::Fp8Buffer;
 using testing::kBf16Nan;
 using testing::relative_error;
 using testing::Tensor;
 
-constexpr float kEpsilon = 1e-2F;    // large enough to matter
 constexpr double kBf16Error = 6e-3;  // a rounding to bf16 gives 1.7e-3, and the longest chain has three
 // A few activations may round to another FP8 value than the reference's. Not rounding them at all would give 2.6e-2.
 constexpr double kFp8Error = 1.3e-2;
-
-// A projection of seeded values, and its products by the reference.
-struct Problem {
-  Problem(const ProjectionShape& of_shape, bool normed, bool gated = false)
-      : shape(of_shape),
-        room(row_bucket(shape.rows)),
-        input(room * shape.inner * (gated ? 2 : 1), 1, normed ? 0.2F : 1),
-        norm(shape.inner, 2),
-        weights(shape.columns * shape.inner, 3, 1 / std::sqrt(shape.inner)),
-        before(2 * room * output_stride(shape), 4),
-        normed_input(room * std::max(shape.inner, shape.columns)),
-        gate_up(room * shape.columns),
-        fp8_input(room, shape.inner),
-        fp8_weights(shape.columns, shape.inner),
-        projector({normed_input.data(), gate_up.data(), {fp8_input.values.data(), fp8_input.scales.data()}}),
-        projection{.shape = shape,
-                   .input = input.device.data(),
-                   .norm = normed ? RmsNorm{norm.device.data(), kEpsilon} : RmsNorm{},
-                   .weights = weights.device.data(),
-                   .output = before.device.data(),
-                   .gated = gated} {
-    if (shape.fp8) {
-      for (Tensor* tensor : {&input, &weights}) vary_rows(*tensor, shape.inner);
-      projection.fp8_weights = fp8_weights.fill(weights.host);
-      projection.weights = nullptr;
-    }
-    std::vector<float> values = to_floats(std::span(input.host).first(shape.rows * input.host.size() / room));
-    if (gated) values = reference::apply_gate(values, shape.inner);
-    if (normed) values = reference::rms_norm(values, norm.host, kEpsilon);
-    products = (shape.fp8 ? reference::fp8_matmul : reference::matmul)(values, weights.host, shape.inner);
-  }
-
-  // So that a scale that is taken from the wrong row shows.
-  static void vary_rows(Tensor& tensor, size_t width) {
-    for (size_t i = 0; Bf16& value : tensor.host)
-      value = to_bf16(to_float(value) * (0.5F + 0.25F * static_cast<float>(i++ / width % 7)));
-    copy_and_wait(tensor.device.data(), tensor.host.data(), tensor.device.bytes());
-  }
-
-  // The skinny GEMM at its least and greatest depth, our other GEMMs' candidates, and the library's first choice for
-  // the bucket. In FP8, all.
-  std::vector<Method> methods() const {
-    ProjectionShape bucket = shape;
-    bucket.rows = static_cast<int>(room);
-    std::vector<Method> all = projector.candidates(bucket);
-    const size_t skinny = skinny_variants(bucket).size();
-    const size_t ours = skinny + medium_variants(bucket).size() + large_variants(bucket).size();
-    const bool has_room = current_gpu().max_shared_bytes > 160 * 1024;
-    EXPECT_TRUE(shape.rows > kMaxSkinnyRows ? skinny == 0 : skinny > 0 || !has_room);
-    EXPECT_GT(all.size(), ours) << "cuBLASLt has nothing for " << shape_name(shape) << ", " << room << " rows";
-    if (shape.fp8) return all;
-    all.resize(std::min(all.size(), ours + 1));
-    if (skinny > 2) all.erase(all.begin() + 1, all.begin() + static_cast<ptrdiff_t>(skinny) - 1);
-    return all;
-  }
-
-  // The first `width` values of each row.
-  std::vector<float> cropped(const std::vector<float>& values, int width) const {
-    std::vector<float> result;
-    for (int row = 0; row < shape.rows; ++row) {
-      const auto start = values.begin() + row * output_stride(shape);
-      result.insert(result.end(), start, start + width);
-    }
-    return result;
-  }
-
-  // What Finish::kAdd gives.
-  std::vector<float> sums() const {
-    std::vector<float> expected = cropped(to_floats(before.host), shape.columns);
-    for (size_t i = 0; i < expected.size(); ++i) expected[i] += products[i];
-    return expected;
-  }
-
-  std::vector<float> run(const Method& method, int width) const {
-    copy_and_wait(projection.output, before.host.data(), before.device.bytes());
-    projector.run(projection, method, stream);
-    if (shape.finish != Finish::kStoreFloat) return cropped(to_floats(to_host(before.device)), width);
-    return cropped(to_host(static_cast<float*>(projection.output), room * output_stride(shape)), width);
-  }
-
-  void expect(const std::vector<float>& expected, double tolerance) const { expect(expected, tolerance, methods()); }
-
-  void expect(const std::vector<float>& expected, double tolerance, const std::vector<Method>& of_methods) const {
-    for (const Method& method : of_methods) {
-      EXPECT_LT(relative_error(run(method, static_cast<int>(expected.size()) / shape.rows), expected), tolerance)
-          << shape_name(shape) << ", " << shape.rows << " rows, " << format_method(method);
-    }
-  }
-
-  ProjectionShape shape;
-  size_t room;
-  Tensor input;
-  Tensor norm;
-  Tensor weights;
-  Tensor before;  // what the output holds
-  DeviceBuffer<Bf16> normed_input;
-  DeviceBuffer<Bf16> gate_up;
-  Fp8Buffer fp8_input;
-  Fp8Buffer fp8_weights;
-  Stream stream;
-  Projector projector;
-  Projection projection;
-  std::vector<float> products;
-};
 
 class ProjectionTest : public testing::GpuTest, public ::testing::WithParamInterface<int> {
  protected:
@@ -200,7 +93,7 @@ void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool wit
   std::vector<int32_t> pages(1999 + page_count);
   std::iota(pages.rbegin(), pages.rbegin() + page_count, 0);
 
-  reference::RopeParams params{.heads = kHeads, .frequencies = frequencies, .norm_epsilon = kEpsilon};
+  reference::RopeParams params{.heads = kHeads, .frequencies = frequencies, .norm_epsilon = Problem::kEpsilon};
   if (with_bias) params.bias = bias.host;
   if (with_norms) params.q_norm = q_norm.host;
   if (with_norms) params.k_norm = k_norm.host;
@@ -223,8 +116,8 @@ void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool wit
                                .slots = no_slots.data(),
                                .rotations = rotations.data(),
                                .bias = with_bias ? bias.device.data() : nullptr,
-                               .q_norm = {with_norms ? q_norm.device.data() : nullptr, kEpsilon},
-                               .k_norm = {with_norms ? k_norm.device.data() : nullptr, kEpsilon}};
+                               .q_norm = {with_norms ? q_norm.device.data() : nullptr, Problem::kEpsilon},
+                               .k_norm = {with_norms ? k_norm.device.data() : nullptr, Problem::kEpsilon}};
     problem.run(method, 0);
     EXPECT_EQ(std::memcmp(to_host(cache).data(), empty_cache.data(), cache.bytes()), 0) << "a padding row wrote KV";
     problem.projection.rope.slots = real_slots.data();
@@ -456,57 +349,6 @@ TEST_F(RowCopyTest, EmbedsFedTokensAndGathers) {
     expected.insert(expected.end(), table.host.begin() + token * kWidth, table.host.begin() + (token + 1) * kWidth);
   }
   EXPECT_EQ(relative_error(to_host(gathered), expected), 0);
-}
-
-using TunerTest = testing::GpuTest;
-
-TEST_F(TunerTest, SpotCheckCatchesUnwrittenOutput) {
-  const Problem problem({256, 1024, Finish::kAdd, 4}, false);
-  const auto is_wrong = [&](const Projection* computed) {
-    const auto wrong = to_device(std::vector<uint8_t>{0});
-    fill_random(problem.before.device.data(), problem.before.device.size(), 1, problem.stream);
-    if (computed != nullptr) problem.projector.run(*computed, problem.methods().front(), problem.stream);
-    spot_check(problem.projection, reinterpret_cast<bool*>(wrong.data()), problem.stream);
-    return to_host(wrong).front() != 0;
-  };
-  Projection last_row_missing = problem.projection;
-  --last_row_missing.shape.rows;
-  EXPECT_FALSE(is_wrong(&problem.projection));
-  EXPECT_TRUE(is_wrong(&last_row_missing));
-  EXPECT_TRUE(is_wrong(nullptr));
-}
-
-TEST_F(TunerTest, AcceptsEveryCandidateWhereSumsCancelWhatTheyAreAddedTo) {
-  const Problem problem({128, 384, Finish::kAdd, 256}, false);
-  Tuner tuner(problem.projector, problem.stream);
-  for (const float deviation : {0.0F, 0.003F, 0.01F, 0.02F, 0.03F}) {
-    fill_random(problem.weights.device.data(), problem.weights.device.size(), deviation, problem.stream);
-    for (const Method& method : problem.projector.candidates(problem.shape)) {
-      EXPECT_NO_THROW(tuner.fastest({&problem.projection, 1}, {&method, 1})) << deviation;
-    }
-  }
-}
-
-TEST_F(TunerTest, TheLibrarysGuessesBelongToItsFamilies) {
-  const Problem problem({1024, 1024, Finish::kStore, 128}, false);
-  const std::vector<LtFamily> families = problem.projector.families(problem.shape);
-  for (const Method& method : problem.projector.candidates(problem.shape)) {
-    if (!std::holds_alternative<LtAlgorithm>(method)) continue;
-    const auto family = std::ranges::find(families, std::get<LtAlgorithm>(method).id, &LtFamily::id);
-    ASSERT_NE(family, families.end()) << format_method(method) << " is in none of " << families.size();
-    EXPECT_EQ(std::ranges::count(family->tiles, std::get<LtAlgorithm>(method).tile), 1)
-        << format_method(method) << ", of tiles " << ::testing::PrintToString(family->tiles);
-  }
-}
-
-TEST_F(TunerTest, ChoosesACandidateAndRefusesNone) {
-  const Problem problem({256, 256, Finish::kSwiGlu, 2}, true);
-  const std::vector<Method> candidates = problem.methods();
-  Tuner tuner(problem.projector, problem.stream);
-  EXPECT_EQ(std::ranges::count(candidates, tuner.fastest({&problem.projection, 1}, candidates)), 1);
-  EXPECT_THROW(tuner.fastest({&problem.projection, 1}, {}), std::runtime_error);
-  EXPECT_FALSE(problem.projector.supports(problem.shape, SkinnyVariant{99}));
-  EXPECT_FALSE(problem.projector.supports(problem.shape, LtAlgorithm{.id = 9999}));
 }
 
 }  // namespace
