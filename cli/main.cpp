@@ -112,6 +112,7 @@ class CommandLine {
     command.add_option("--max-context", serve_.max_context, "Tokens in a prompt and its answer");
     command.add_option("--kv-cache", serve_.kv_cache, "The KV cache's size, such as 8GiB");
     command.add_option("--quantize", serve_.quantize, "fp8, or none");
+    command.add_option("--quantize-kv", serve_.quantize_kv, "The same for the KV cache");
     command.add_option("--tuning", serve_.tuning, "A file that `stoker tune` wrote");
     command.add_option("--decode-sms", serve_.decode_sms, "Multiprocessors of the GPU to keep for decoding");
     command.add_option("--park-after", serve_.park_after, "Free the worker's memory when it has been idle this long");

@@ -10,6 +10,7 @@ void describe_command(const ServeFlags& flags, WorkerConfig& worker) {
   for (const auto& [flag, given] : {std::pair{"--max-context", flags.max_context != 0},
                                     {"--kv-cache", !flags.kv_cache.empty()},
                                     {"--quantize", !flags.quantize.empty()},
+                                    {"--quantize-kv", !flags.quantize_kv.empty()},
                                     {"--tuning", !flags.tuning.empty()},
                                     {"--decode-sms", flags.decode_sms != 0}}) {
     if (given) fail_input("{} is for the built-in engine, not for a command", flag);
@@ -26,6 +27,7 @@ void describe_engine(const ServeFlags& flags, WorkerConfig& worker) {
   worker.engine.max_context = flags.max_context;
   if (!flags.kv_cache.empty()) worker.engine.kv_cache_bytes = parse_flag("--kv-cache", flags.kv_cache, parse_bytes);
   if (!flags.quantize.empty()) worker.engine.fp8 = parse_flag("--quantize", flags.quantize, means_fp8);
+  if (!flags.quantize_kv.empty()) worker.engine.fp8_kv = parse_flag("--quantize-kv", flags.quantize_kv, means_fp8);
   if (!flags.tuning.empty()) worker.engine.tuning = expand_path(flags.tuning, fs::current_path());
   worker.engine.decode_sms = flags.decode_sms;
 }

@@ -33,6 +33,7 @@ struct ServeFlags {
   int max_context = 0;
   std::string kv_cache;
   std::string quantize;
+  std::string quantize_kv;
   std::string tuning;
   int decode_sms = 0;
   std::string park_after;

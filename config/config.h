@@ -31,6 +31,7 @@ struct EngineConfig {
   int threads = 0;              // 0: one for each core
   uint64_t kv_cache_bytes = 0;  // 0: by the memory that is free
   bool fp8 = false;
+  bool fp8_kv = false;
   int decode_sms = 0;  // 0: prefill and decode share the whole GPU
   fs::path tuning;     // absolute; empty for the state folder's
 

@@ -45,6 +45,7 @@ constexpr Key<EngineConfig> kEngineKeys[] = {
     {"threads", [](auto& value, auto& to) { to.threads = value.integer({0, 1024}); }},
     {"kv_cache", [](auto& value, auto& to) { to.kv_cache_bytes = value.bytes(kKiB); }},
     {"quantize", [](auto& value, auto& to) { to.fp8 = value.parsed(means_fp8); }},
+    {"quantize_kv", [](auto& value, auto& to) { to.fp8_kv = value.parsed(means_fp8); }},
     {"decode_sms", [](auto& value, auto& to) { to.decode_sms = value.integer(kMultiprocessors); }},
     {"tuning", [](auto& value, auto& to) { to.tuning = value.path(); }},
 };

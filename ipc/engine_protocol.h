@@ -46,11 +46,13 @@ struct EngineSetup {
   int32_t max_json_depth = 0;
   std::string tuning;
   bool fp8 = false;
+  bool fp8_kv = false;
   int32_t decode_sms = 0;
   uint64_t budget_bytes = 0;  // if not 0, the regions together may take no more, whatever is free
   static auto fields(auto& m) {
     return std::tie(m.folder, m.device, m.max_context, m.max_sequences, m.max_step_tokens, m.threads, m.kv_bytes,
-                    m.instances, m.kv_shares, m.max_json_depth, m.tuning, m.fp8, m.decode_sms, m.budget_bytes);
+                    m.instances, m.kv_shares, m.max_json_depth, m.tuning, m.fp8, m.fp8_kv, m.decode_sms,
+                    m.budget_bytes);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bitset>
 #include <cmath>
+#include <numeric>
 
 #include "base/units.h"
 #include "kernels/cpu/quantize.h"
@@ -23,6 +24,36 @@ void rotate(float* head, const float* angles, int half) {
     head[i] = first * angles[i] - second * angles[half + i];
     head[half + i] = second * angles[i] + first * angles[half + i];
   }
+}
+
+// Points a group at the pages of its KV head. Those of FP8 are widened into memory that lasts until the thread's next
+// call.
+void find_pages(HeadGroup& group, const AttentionLayer& layer, int kv_head, const int32_t* pages) {
+  const KvLayout& layout = layer.layout;
+  if (!layout.fp8) {
+    group.keys = static_cast<const Bf16*>(layer.kv) + layout.keys(0, layer.layer, kv_head);
+    group.values = static_cast<const Bf16*>(layer.kv) + layout.values(0, layer.layer, kv_head);
+    group.page_elements = layout.page_elements();
+    group.pages = pages;
+    return;
+  }
+  thread_local std::vector<Bf16> wide;
+  thread_local std::vector<int32_t> table;
+  const size_t block = layout.head_elements();
+  const int first_page = group.first / kPageTokens;
+  table.resize(divide_up(group.length, kPageTokens));
+  std::iota(table.begin(), table.end(), -first_page);
+  wide.resize(std::max(wide.size(), 2 * block * (table.size() - first_page)));
+  const auto* cache = static_cast<const Fp8*>(layer.kv);
+  for (size_t page = first_page; page < table.size(); ++page) {
+    Bf16* to = &wide[2 * block * table[page]];
+    widen({cache + layout.keys(pages[page], layer.layer, kv_head), block}, to);
+    widen({cache + layout.values(pages[page], layer.layer, kv_head), block}, to + block);
+  }
+  group.keys = wide.data();
+  group.values = wide.data() + block;
+  group.page_elements = 2 * layout.head_elements();
+  group.pages = table.data();
 }
 
 }  // namespace
@@ -147,8 +178,13 @@ void Kernels::rope_and_store(float* qkv, const float* angles, std::span<const To
     const auto [position, pages] = places[row];
     for (int head = 0; head < 2 * kv_heads; ++head) {
       const float* begin = values + (layer.heads + head) * head_dim;
-      Bf16* block = layer.kv + layer.layout.keys(pages[position / kPageTokens], layer.layer, head);
-      std::transform(begin, begin + head_dim, block + position % kPageTokens * head_dim, to_bf16);
+      const int64_t slot =
+          layer.layout.keys(pages[position / kPageTokens], layer.layer, head) + position % kPageTokens * head_dim;
+      if (layer.layout.fp8) {
+        std::transform(begin, begin + head_dim, static_cast<Fp8*>(layer.kv) + slot, to_fp8);
+      } else {
+        std::transform(begin, begin + head_dim, static_cast<Bf16*>(layer.kv) + slot, to_bf16);
+      }
     }
   });
 }
@@ -163,16 +199,14 @@ void Kernels::attention(const float* qkv, std::span<const TokenPlace> places, co
     const int kv_head = task / rows;
     const int64_t row = task % rows;
     const int64_t first_value = kv_head * group * layout.head_dim;
-    routines_.attend({.queries = qkv + row * qkv_width(layer) + first_value,
-                      .output = output + row * layer.heads * layout.head_dim + first_value,
-                      .heads = group,
-                      .head_dim = layout.head_dim,
-                      .keys = layer.kv + layout.keys(0, layer.layer, kv_head),
-                      .values = layer.kv + layout.values(0, layer.layer, kv_head),
-                      .page_elements = layout.page_elements(),
-                      .pages = places[row].pages,
-                      .first = std::max(places[row].position + 1 - layer.window, 0),
-                      .length = places[row].position + 1});
+    HeadGroup heads{.queries = qkv + row * qkv_width(layer) + first_value,
+                    .output = output + row * layer.heads * layout.head_dim + first_value,
+                    .heads = group,
+                    .head_dim = layout.head_dim,
+                    .first = std::max(places[row].position + 1 - layer.window, 0),
+                    .length = places[row].position + 1};
+    find_pages(heads, layer, kv_head, places[row].pages);
+    routines_.attend(heads);
   });
 }
 

@@ -21,7 +21,7 @@ struct TokenPlace {
 
 // One layer's attention. The pointers to weights are null where the architecture lacks them.
 struct AttentionLayer {
-  Bf16* kv = nullptr;
+  void* kv = nullptr;
   KvLayout layout;
   int layer = 0;
   int heads = 0;

@@ -97,12 +97,13 @@ park_after = "5m"
 pinned = true
 user = 1000
 quantize = "FP8"
+quantize_kv = "fp8"
 decode_sms = 32
 tuning = "../t.toml")");
   EXPECT_EQ(config.park_memory_bytes, 3 * kGiB / 2);
   EXPECT_EQ(config.cpu_device_bytes, (std::vector<uint64_t>{1'000'000'000, 4096}));
   EXPECT_EQ(config.keep_snapshots, 3);
-  const EngineConfig engine{.model = "m", .fp8 = true, .decode_sms = 32, .tuning = "/etc/t.toml"};
+  const EngineConfig engine{.model = "m", .fp8 = true, .fp8_kv = true, .decode_sms = 32, .tuning = "/etc/t.toml"};
   EXPECT_EQ(config.workers.at(0),
             (WorkerConfig{.name = "a", .engine = engine, .user = "1000", .park_after = 5min, .pinned = true}));
 }

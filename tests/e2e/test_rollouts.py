@@ -234,7 +234,7 @@ def test_a_stop_in_the_middle_of_a_move_leaves_the_program_where_it_was(on_fake_
 
 
 @pytest.mark.parametrize("room_for_both", [True, False])
-@pytest.mark.parametrize("change", [{"max_sequences": 7}, {"model": "tiny-qwen2"}])
+@pytest.mark.parametrize("change", [{"max_sequences": 7}, {"model": "tiny-qwen2"}, {"quantize_kv": "fp8"}])
 def test_a_stream_that_outlasts_the_drain_goes_on_if_the_model_is_the_same(engine, tmp_path, change, room_for_both):
     keys = {"model": seeded_model(), "device": "cpu:0", "threads": 1, "kv_cache": "8MiB", "recovery": ["cold"]}
     settings = {"cpu_devices": "30MiB" if room_for_both else "15MiB", "drain_timeout": "100ms"}
@@ -252,7 +252,7 @@ def test_a_stream_that_outlasts_the_drain_goes_on_if_the_model_is_the_same(engin
             wait_for(lambda: server.states() == {"chat": "parking"}, "the drain to be over")
             os.kill(pid, signal.SIGCONT)
         reloading.result()
-    if "model" in change:
+    if "max_sequences" not in change:
         assert "model was changed" in server.cause_of(stream.join().error["message"])
         assert stream.token_ids == expected.token_ids[: len(stream.token_ids)]
     else:

@@ -132,13 +132,17 @@ def test_recovery_of_a_command(bench):
     assert "criu" in rows["plain"]["phases"]
 
 
-def test_the_engine_is_compared_with_another_openai_server(bench, tmp_path):
-    other = [STOKER, "serve", seeded_model(), "--device", "cpu", "--recovery", "cold", "--port", "${PORT}"]
+@pytest.mark.parametrize("same_model", [True, False])
+def test_the_engine_is_compared_with_another_openai_server(bench, tmp_path, same_model):
+    model = seeded_model() if same_model else seeded_model("tiny-qwen3")
+    other = [STOKER, "serve", model, "--device", "cpu", "--recovery", "cold", "--port", "${PORT}"]
     canary = {"path": "/v1/completions", "body": '{"prompt": [5], "max_tokens": 1, "temperature": 0}'}
     theirs = {"command": [*other, "--state-dir", tmp_path / "other"], "canary": canary}
     config = write_config(tmp_path / "stoker.toml", {"ours": {"model": seeded_model()}, "theirs": theirs})
     flags = ["--worker", "ours", "--plain-worker", "theirs", "--only", "alone=1", "--loads", "1:20:8,3:5:4"]
-    row = bench("serve", "-c", config, *flags)["alone"]
+    row = bench("serve", "-c", config, *flags, expect=0 if same_model else 1)["alone"]
+    assert (samples(row, "equal first tokens") == [100]) == same_model
+    assert same_model or "answer differently" in row["failure"]
     for load in ("1 x 20 in, 8 out", "3 x 5 in, 4 out"):
         ours, alone, ratio = (samples(row, f"{load}: {who}") for who in ("under Stoker", "alone", "Stoker over alone"))
         assert ratio == [pytest.approx(ours[0] / alone[0])]

@@ -52,7 +52,7 @@ WorkerRegion open_if_it_fits(WorkerLibrary& worker, const EngineSetup& setup, co
 
 void load(WorkerLibrary& worker, const EngineSetup& setup) {
   const Instant start = Clock::now();
-  const Model model = read_model(setup.folder, setup.fp8);
+  const Model model = read_model(setup.folder, setup.fp8, setup.fp8_kv);
   const FillFunction fill = open_weights(model);
   const std::unique_ptr<Device> device = open_device(setup.device);
   const auto page_bytes = static_cast<uint64_t>(model.architecture.kv_layout().page_bytes());

@@ -21,7 +21,7 @@ int32_t Scheduler::Sequence::unsubmitted() const {
 
 bool Scheduler::Lane::has_room() const {
   if (in_flight.empty()) return true;
-  return in_flight.size() < max_steps_in_flight && !in_flight.back().has_first_token &&
+  return in_flight.size() < max_steps_in_flight && !in_flight.back().reports_at_once() &&
          !in_flight.back().shapes_next_step;
 }
 
@@ -188,7 +188,7 @@ std::vector<StepResult> Scheduler::collect() {
     sequence.lane = lane_for(sequence);
     if (sequence.state != State::kCancelled) results.push_back(result);
   }
-  if (step.shapes_next_step && !step.has_first_token && lane.max_steps_in_flight > 1) submit();
+  if (step.shapes_next_step && !step.reports_at_once() && lane.max_steps_in_flight > 1) submit();
   return results;
 }
 

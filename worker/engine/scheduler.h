@@ -67,6 +67,7 @@ class Scheduler {
  private:
   static constexpr size_t kMainLane = 0;
   static constexpr size_t kPrefillLane = 1;
+  static constexpr int32_t kLongStepTokens = 512;
 
   enum class State : uint8_t { kRunning, kPaused, kCancelled };
 
@@ -101,11 +102,14 @@ class Scheduler {
     std::vector<Share> shares;
     int32_t tokens = 0;
     int32_t samples = 0;
-    // With either of these, nothing is submitted until it has been collected.
-    bool has_first_token = false;  // for which a client is waiting
-    // Penalties and grammars need the token. Going on without their sequences would split the batch in two that take
-    // turns, each reading all the weights.
+    bool has_first_token = false;
+    // Penalties and grammars need the token, so nothing is submitted until it has been collected. Going on without
+    // their sequences would split the batch in two that take turns, each reading all the weights.
     bool shapes_next_step = false;
+
+    // Submitting another step must not delay a first token. A long step outlasts that, so the next can follow it
+    // without a pause.
+    bool reports_at_once() const { return has_first_token && tokens < kLongStepTokens; }
   };
 
   struct Lane {

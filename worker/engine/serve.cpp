@@ -166,7 +166,7 @@ class Server {
 }  // namespace
 
 void serve(WorkerLibrary& worker, Channel& channel, const EngineSetup& setup) {
-  const Model model = read_model(setup.folder, setup.fp8);
+  const Model model = read_model(setup.folder, setup.fp8, setup.fp8_kv);
   std::future<ServedModel> loading = std::async(std::launch::async, [&model] { return ServedModel(model); });
   const WarmBackend warm = warm_up(worker, setup, model);
   const ServedModel served = loading.get();

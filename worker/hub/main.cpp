@@ -36,12 +36,13 @@ Json describe(const Model& model) {
     files.push_back(file.string());
   }
   Architecture quantized = model.architecture;
-  quantized.fp8 = true;
+  quantized.fp8 = quantized.fp8_kv = true;
   return {{"folder", model.folder.string()},
           {"files", std::move(files)},
           {"weights_bytes", WeightLayout(model.architecture).total_bytes},
           {"weights_bytes_fp8", WeightLayout(quantized).total_bytes},
           {"page_bytes", model.architecture.kv_layout().page_bytes()},
+          {"page_bytes_fp8", quantized.kv_layout().page_bytes()},
           {"page_tokens", KvLayout::kPageTokens},
           {"max_context", model.architecture.max_positions}};
 }

@@ -48,12 +48,13 @@ struct Architecture {
   Experts experts;
   bool fp8_files = false;  // the files may hold matrices as FP8, with scales
   bool fp8 = false;        // the worker's choice, not the model's: the layers' projections are computed in FP8
+  bool fp8_kv = false;     // likewise: the KV cache holds FP8
 
   bool has_dense_mlp() const { return std::ssize(experts.layers) < layers; }
   int q_size() const { return heads * head_dim; }
   int kv_size() const { return kv_heads * head_dim; }
   int qkv_size() const { return q_size() + 2 * kv_size(); }
-  KvLayout kv_layout() const { return {layers, kv_heads, head_dim}; }
+  KvLayout kv_layout() const { return {layers, kv_heads, head_dim, fp8_kv}; }
 };
 
 }  // namespace stoker

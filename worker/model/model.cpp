@@ -25,7 +25,7 @@ std::vector<fs::path> find_weight_files(const fs::path& folder) {
 
 }  // namespace
 
-Model read_model(const fs::path& folder, bool fp8) {
+Model read_model(const fs::path& folder, bool fp8, bool fp8_kv) {
   const JsonNode config = read_model_json(folder / kConfigFile);
   const fs::path generation_file = folder / kGenerationConfigFile;
   // Older models keep their generation settings in config.json.
@@ -33,6 +33,7 @@ Model read_model(const fs::path& folder, bool fp8) {
 
   Model model{.folder = folder, .architecture = parse_architecture(config)};
   model.architecture.fp8 = fp8;
+  model.architecture.fp8_kv = fp8_kv;
   model.generation = parse_generation_defaults(generation, config, model.architecture.vocab);
   model.weight_files = find_weight_files(folder);
   // transformers ties them only if they are equal, and finding that out would take reading both at every start.

@@ -28,8 +28,8 @@ struct Model {
 };
 
 // Throws a bad-input Error that names the file and the cause if the model is malformed or not supported.
-// `fp8` goes into its architecture.
-Model read_model(const fs::path& folder, bool fp8 = false);
+// `fp8` and `fp8_kv` go into its architecture.
+Model read_model(const fs::path& folder, bool fp8 = false, bool fp8_kv = false);
 
 // Every file of the folder that the engine reads: configuration, weights, tokenizer and chat template.
 std::vector<fs::path> model_files(const Model& model);

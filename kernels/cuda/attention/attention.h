@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "kernels/common/bf16.h"
 #include "kernels/common/kv_layout.h"
@@ -16,8 +17,18 @@ namespace stoker {
 // The KV cache as the device addresses it. Only the pages that a page table names need be mapped.
 struct PagedCache {
   KvLayout layout;
-  const Bf16* base = nullptr;
+  const void* base = nullptr;
   int32_t max_pages = 0;
+  // For prefill from FP8: room for pages of layout.widened(), at least as many as the longest sequence has.
+  Bf16* widened = nullptr;
+  int32_t widened_pages = 0;
+};
+
+// Successive sequences that prefill computes at once: all of a batch, or in FP8 as many as have room to be widened.
+struct PrefillGroup {
+  int sequences = 0;
+  int pages = 0;  // of the longest
+  attention::KeySplit split;
 };
 
 // What prefill and decode both read and write. Every pointer is to device memory. The queries are already rotated,
@@ -51,12 +62,13 @@ class PagedAttention {
 
   // Sequence s has rows query_starts[s] to query_starts[s + 1] of the queries and the output, which are the last of
   // its kv_lengths[s] positions. `query_starts` is [sequences + 1] in device memory, and none exceeds `rows`.
-  void prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer, cudaStream_t stream,
-               const attention::KeySplit& split = {}) const;
+  void prefill(const AttentionBatch& batch, const int32_t* query_starts, int rows, int layer,
+               std::span<const PrefillGroup> plan, cudaStream_t stream) const;
 
-  // The fastest split for prefill() of exactly these sequences. The portable kernel never splits, nor does a batch with
-  // a window.
-  attention::KeySplit split_keys(std::span<const attention::PrefillSequence> sequences, std::byte* workspace) const;
+  // The plan for prefill() of exactly these sequences, with the fastest splits. The portable kernel never splits, nor
+  // does a batch with a window.
+  std::vector<PrefillGroup> plan_prefill(std::span<const attention::PrefillSequence> sequences,
+                                         std::byte* workspace) const;
 
   // Sequence s has row s. A length of 0 marks a padding row, whose output is zero. The launch does not depend on the
   // lengths, so one graph serves them all.

@@ -5,34 +5,31 @@
 #include <vector>
 
 #include "kernels/cuda/attention/decode.h"
+#include "kernels/cuda/attention/decode_stage.cuh"
 #include "kernels/cuda/attention/merge.cuh"
 #include "kernels/cuda/attention/ragged.cuh"
-#include "kernels/cuda/attention/warp_mma.cuh"
 #include "kernels/cuda/support/launch.cuh"
 
 namespace stoker::attention {
 namespace {
 
-constexpr int kWarpTokens = 16;
 constexpr int kWarps = kPageTokens / kWarpTokens;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kBlocksPerSm = 2;
-template <int kHeadDim>
-constexpr int kStages = 384 / kHeadDim;  // up to 96 KiB in flight for each block
-constexpr int kMinRunPages = 2;          // shorter runs cost more to merge than they save
+constexpr int kMostBlocksPerSm = 3;
+constexpr int kMinRunPages = 2;  // shorter runs cost more to merge than they save
 constexpr int kMergeBatch = 16;
 static_assert(kMaxGroup <= kWarpRows);
 
-// One warp's share of a page. Once the last page of a head has been used, the warp's result takes its place.
-template <int kHeadDim>
-union WarpStage {
-  struct {
-    SwizzledRows<kHeadDim, kWarpTokens> keys;
-    SwizzledRows<kHeadDim, kWarpTokens> values;
-  } page;
-  float output[kWarpRows][kHeadDim];
-
-  __device__ __forceinline__ float* output_at(int row, int column) { return &output[row][column ^ (row % 4 * 8)]; }
+template <int kDim, typename PageElement>
+struct Shape {
+  static constexpr int kHeadDim = kDim;
+  using Element = PageElement;
+  using Stage = WarpStage<kHeadDim, Element>;
+  // FP8 takes more instructions for each byte, and so more warps to keep up with the memory.
+  static constexpr int kBlocksPerSm = sizeof(Element) == 1 && kHeadDim <= 128 ? kMostBlocksPerSm : 2;
+  // The largest heads leave room for their queries.
+  static constexpr int kWarpBytes = kHeadDim == 256 ? 16384 : 49152 / kBlocksPerSm;
+  static constexpr int kStages = kWarpBytes / sizeof(Stage);
 };
 
 // A thread's fragments of the queries, which it alone uses. The registers have no room for those of the largest heads.
@@ -64,11 +61,11 @@ class Queries {
   Operand steps_[kSteps];
 };
 
-template <int kHeadDim>
+template <typename Shape>
 struct Shared {
-  WarpStage<kHeadDim> stages[kStages<kHeadDim>][kWarps];
+  typename Shape::Stage stages[Shape::kStages][kWarps];
   float log_sums[kWarps][kWarpRows];
-  typename Queries<kHeadDim>::Room queries;
+  typename Queries<Shape::kHeadDim>::Room queries;
 };
 
 // A padding row has one page with no tokens, so that some block writes its output.
@@ -138,7 +135,7 @@ __device__ __forceinline__ Run find_run(const Params& params) {
 }
 
 // Copies a warp's share of each page of a run, in order.
-template <int kHeadDim>
+template <typename Shape>
 class PageLoader {
  public:
   __device__ __forceinline__ PageLoader(const Params& params, const Run& run, int warp)
@@ -150,11 +147,11 @@ class PageLoader {
   __device__ __forceinline__ bool next_is_fresh() const { return pages_left_ > 0 && cursor_.at_last_page(); }
 
   // Commits one group of copies, also after the last page.
-  __device__ __forceinline__ void start_next(WarpStage<kHeadDim>& stage) {
+  __device__ __forceinline__ void start_next(typename Shape::Stage& stage) {
     if (pages_left_ > 0) {
       const KvLayout& layout = params_.cache.layout;
-      const Bf16* keys =
-          params_.cache.base + layout.keys(page_, params_.layer, cursor_.kv_head) + warp_ * kWarpTokens * kHeadDim;
+      const auto* keys = static_cast<const typename Shape::Element*>(params_.cache.base) +
+                         layout.keys(page_, params_.layer, cursor_.kv_head) + warp_ * kWarpTokens * Shape::kHeadDim;
       const int valid = cursor_.tokens_left(warp_);
       start_copy_rows<kWarpThreads>(stage.page.keys, keys, valid);
       start_copy_rows<kWarpThreads>(stage.page.values, keys + layout.values(0, 0, 0), valid);
@@ -179,47 +176,41 @@ class PageLoader {
   int page_ = 0;
 };
 
-template <int kHeadDim>
+template <typename Shape, int kHeadDim>
 __device__ __forceinline__ void load_queries(Queries<kHeadDim>& queries, const Params& params, const Cursor& cursor) {
   const Bf16* first = params.batch.queries + int64_t{cursor.sequence} * params.batch.query_stride +
-                      cursor.kv_head * params.group * kHeadDim + thread_column();
+                      cursor.kv_head * params.group * kHeadDim;
 #pragma unroll
   for (int step = 0; step < queries.kSteps; ++step) {
-    Operand operand;
+    uint2 halves[2] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = thread_row(i % 2);
-      const auto* pair = reinterpret_cast<const uint32_t*>(first + row * kHeadDim + 16 * step + i / 2 * 8);
-      operand.pairs[i] = row < params.group ? __ldcg(pair) : 0;
+    for (int half = 0; half < 2; ++half) {
+      const int row = thread_row(half);
+      if (row < params.group) halves[half] = Shape::Stage::load_query(first + row * kHeadDim + 16 * step);
     }
-    queries.set(step, operand);
+    queries.set(step, {{halves[0].x, halves[1].x, halves[0].y, halves[1].y}});
   }
 }
 
 // Leaves a warp's result where the rest of the block can read it.
-template <int kHeadDim>
+template <int kHeadDim, typename Stage>
 __device__ __forceinline__ void share_result(Accumulator<kHeadDim>& output, const OnlineSoftmax<kHeadDim>& softmax,
-                                             int group, WarpStage<kHeadDim>& stage, float (&log_sums)[kWarpRows]) {
+                                             int group, Stage& stage, float (&log_sums)[kWarpRows]) {
   softmax.normalize(output);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float log_sum = softmax.log_sum(half);
     if (thread_column() == 0) log_sums[thread_row(half)] = log_sum;
   }
-#pragma unroll
-  for (int i = 0; i < output.kCount; i += 2) {
-    const int row = thread_row(output.half_of(i));
-    auto* to = reinterpret_cast<float2*>(stage.output_at(row, thread_column() + output.column_of(i)));
-    if (row < group) *to = {output.values[i], output.values[i + 1]};
-  }
+  stage.store_result(output, group);
   __syncthreads();
 }
 
 // Merges the warps' results for a head. If other blocks have parts of it, the last to finish merges those too.
-template <int kHeadDim>
+template <typename Shape>
 __device__ __forceinline__ void finish_head(const Params& params, const SplitWorkspace& workspace, const Cursor& head,
-                                            const Split& split, Shared<kHeadDim>& shared, int stage) {
-  constexpr int kRowItems = kHeadDim / 4;
+                                            const Split& split, Shared<Shape>& shared, int stage) {
+  constexpr int kRowItems = Shape::kHeadDim / 4;
   const int items = params.group * kRowItems;
   auto* result = reinterpret_cast<uint2*>(params.batch.output) +
                  (int64_t{head.sequence} * params.cache.layout.kv_heads + head.kv_head) * items;
@@ -231,8 +222,7 @@ __device__ __forceinline__ void finish_head(const Params& params, const SplitWor
   for (int item = threadIdx.x; item < items; item += kThreads) {
     const int row = item / kRowItems;
     const Partial merged = merge_partials<kWarps>(kWarps, [&](int warp) {
-      const float* from = shared.stages[stage][warp].output_at(row, item % kRowItems * 4);
-      return Partial{*reinterpret_cast<const float4*>(from), shared.log_sums[warp][row]};
+      return Partial{shared.stages[stage][warp].load_result(row, item % kRowItems), shared.log_sums[warp][row]};
     });
     if (split.blocks == 1) {
       store(item, merged.output);
@@ -255,18 +245,20 @@ __device__ __forceinline__ void finish_head(const Params& params, const SplitWor
   }
 }
 
-template <int kHeadDim>
-__global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __grid_constant__ Params params,
-                                                                        const SplitWorkspace workspace) {
+template <typename Shape>
+__global__ __launch_bounds__(kThreads, Shape::kBlocksPerSm) void decode_kernel(const __grid_constant__ Params params,
+                                                                               const SplitWorkspace workspace) {
+  constexpr int kHeadDim = Shape::kHeadDim;
+  constexpr int kStages = Shape::kStages;
   extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<kHeadDim>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Shape>*>(memory);
 
   const Run run = find_run(params);
   // Block 0 always has pages and waits, so the kernel still ends after those before it.
   if (run.pages == 0) return;
 
   const int warp = warp_index();
-  PageLoader<kHeadDim> loader(params, run, warp);
+  PageLoader<Shape> loader(params, run, warp);
 #pragma unroll 1
   for (auto& stage : shared.stages) {
     if (loader.next_is_fresh()) cuda::wait_for_earlier_kernels();
@@ -277,15 +269,14 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
 
   Cursor cursor = run.start;
   Queries<kHeadDim> queries(shared.queries);
-  load_queries(queries, params, cursor);
+  load_queries<Shape>(queries, params, cursor);
   Accumulator<kHeadDim> output[1] = {};
   OnlineSoftmax<kHeadDim> softmax[1];
   for (int index = 0; index < run.pages; ++index) {
     // The shuffle changes nothing, but with one stage it keeps the compiler from holding all its addresses in
     // registers.
-    WarpStage<kHeadDim>& stage =
-        shared.stages[index % kStages<kHeadDim>][kStages<kHeadDim> > 1 ? warp : __shfl_sync(kAllLanes, warp, index)];
-    wait_for_copies<kStages<kHeadDim> - 1>();
+    auto& stage = shared.stages[index % kStages][kStages > 1 ? warp : __shfl_sync(kAllLanes, warp, index)];
+    wait_for_copies<kStages - 1>();
     __syncwarp();
     Accumulator<kWarpTokens> scores[1] = {};
     add_scores(scores, [&](int, int step) { return queries.at(step); }, stage.page.keys);
@@ -299,9 +290,9 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
     const bool more = index + 1 < run.pages;
     if (more) cursor.advance(params);
     if (used.at_last_page() || !more) {
-      if (more) load_queries(queries, params, cursor);
+      if (more) load_queries<Shape>(queries, params, cursor);
       share_result(output[0], softmax[0], params.group, stage, shared.log_sums[warp]);
-      finish_head(params, workspace, used, run.split_at(used, index), shared, index % kStages<kHeadDim>);
+      finish_head(params, workspace, used, run.split_at(used, index), shared, index % kStages);
       output[0] = {};
       softmax[0] = {};
     }
@@ -309,25 +300,32 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void decode_kernel(const __
   }
 }
 
-template <int kHeadDim>
-void launch_blocks(int blocks, const Params& params, const SplitWorkspace& workspace, cudaStream_t stream) {
-  const cuda::LaunchShape shape{.grid = blocks, .block = kThreads, .shared_bytes = sizeof(Shared<kHeadDim>)};
-  cuda::launch(decode_kernel<kHeadDim>, shape, stream, params, workspace);
+template <typename Shape>
+void launch_blocks(int sms, const Params& params, const SplitWorkspace& workspace, cudaStream_t stream) {
+  const cuda::LaunchShape shape{
+      .grid = sms * Shape::kBlocksPerSm, .block = kThreads, .shared_bytes = sizeof(Shared<Shape>)};
+  cuda::launch(decode_kernel<Shape>, shape, stream, params, workspace);
+}
+
+template <typename Element>
+auto launcher_for(int head_dim) {
+  if (head_dim == 64) return launch_blocks<Shape<64, Element>>;
+  return head_dim == 128 ? launch_blocks<Shape<128, Element>> : launch_blocks<Shape<256, Element>>;
 }
 
 }  // namespace
 
 Decode::Decode(int group, int head_dim)
-    : blocks_(kBlocksPerSm * cuda::current_gpu().sm_count),
+    : blocks_(kMostBlocksPerSm * cuda::current_gpu().sm_count),
       outputs_(SplitWorkspace::kSlotsPerBlock * blocks_ * group * head_dim),
       log_sums_(SplitWorkspace::kSlotsPerBlock * blocks_ * group),
       arrivals_(cuda::to_device(std::vector<unsigned>(blocks_))) {}
 
 void Decode::launch(const Params& params, cudaStream_t stream) const {
   const SplitWorkspace workspace{reinterpret_cast<float4*>(outputs_.data()), log_sums_.data(), arrivals_.data()};
-  const int head_dim = params.cache.layout.head_dim;
-  const auto start = head_dim == 64 ? launch_blocks<64> : (head_dim == 128 ? launch_blocks<128> : launch_blocks<256>);
-  start(blocks_, params, workspace, stream);
+  const KvLayout& layout = params.cache.layout;
+  const auto start = layout.fp8 ? launcher_for<Fp8>(layout.head_dim) : launcher_for<Bf16>(layout.head_dim);
+  start(blocks_ / kMostBlocksPerSm, params, workspace, stream);
 }
 
 }  // namespace stoker::attention

@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   };
   const auto start_copy_page = [&](SwizzledRows<kHeadDim, kPageTokens>& to, int head, int first_key) {
     const int page = __ldg(pages_of(params, tile.sequence) + first_key / kPageTokens);
-    const Bf16* from = params.cache.base + params.cache.layout.keys(page, params.layer, head);
+    const Bf16* from = static_cast<const Bf16*>(params.cache.base) + params.cache.layout.keys(page, params.layer, head);
     start_copy_rows<kThreads>(to, from, tile.end_position() - first_key);
     commit_copies();
   };

@@ -7,21 +7,24 @@
 
 namespace stoker::attention {
 
-// Rows of kHeadDim bf16 in shared memory, as 16-byte chunks. The chunks of a row are permuted, so that the same chunk
+// Rows of kHeadDim values in shared memory, as 16-byte chunks. The chunks of a row are permuted, so that the same chunk
 // of eight successive rows lies in eight different groups of banks.
-template <int kHeadDim, int kRows>
+template <int kHeadDim, int kRows, typename Element = Bf16>
 struct SwizzledRows {
-  static constexpr int kRowChunks = kHeadDim / 8;
+  static constexpr int kChunkValues = sizeof(uint4) / sizeof(Element);
+  static constexpr int kRowChunks = kHeadDim / kChunkValues;
 
   uint4 chunks[kRows * kRowChunks];
 
-  __device__ __forceinline__ uint4& at(int row, int chunk) { return chunks[row * kRowChunks + (chunk ^ (row & 7))]; }
+  __device__ __forceinline__ uint4& at(int row, int chunk) {
+    return chunks[row * kRowChunks + (chunk ^ (kRowChunks >= 8 ? row & 7 : row >> 1 & 3))];
+  }
 };
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Unless `wanted`, writes zeros and does not read.
-__device__ __forceinline__ void start_copy(uint4& to, const Bf16* from, bool wanted) {
+__device__ __forceinline__ void start_copy(uint4& to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&to)), "l"(from),
                "r"(wanted ? 16 : 0)
                : "memory");
@@ -37,14 +40,15 @@ __device__ __forceinline__ void wait_for_copies() {
 }
 
 // kThreads neighbouring threads copy the first `valid` rows, and zero the rest: a weight of zero does not cancel NaN.
-template <int kThreads, int kHeadDim, int kRows>
-__device__ __forceinline__ void start_copy_rows(SwizzledRows<kHeadDim, kRows>& to, const Bf16* from, int valid) {
-  constexpr int kRowChunks = kHeadDim / 8;
+template <int kThreads, int kHeadDim, int kRows, typename Element>
+__device__ __forceinline__ void start_copy_rows(SwizzledRows<kHeadDim, kRows, Element>& to, const Element* from,
+                                                int valid) {
+  constexpr int kRowChunks = SwizzledRows<kHeadDim, kRows, Element>::kRowChunks;
   const int thread = threadIdx.x % kThreads;
 #pragma unroll
   for (int first = 0; first < kRows; first += kThreads / kRowChunks) {
     const int row = first + thread / kRowChunks;
-    start_copy(to.at(row, thread % kRowChunks), from + first * kHeadDim + 8 * thread, row < valid);
+    start_copy(to.at(row, thread % kRowChunks), from + first * kHeadDim + to.kChunkValues * thread, row < valid);
   }
 }
 

@@ -1,23 +1,14 @@
 #include "kernels/cuda/elementwise/elementwise.h"
 
-#include <algorithm>
-#include <bit>
 #include <numbers>
 
-#include "kernels/cuda/support/device_math.cuh"
-#include "kernels/cuda/support/launch.cuh"
+#include "kernels/cuda/elementwise/rope_store.cuh"
+#include "kernels/cuda/elementwise/row_math.cuh"
 
 namespace stoker::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kQuantizeThreads = 512;  // a row's scale needs all of it in one block
-
-// These kernels are short and use few resources, so the one after them may as well get ready at once.
-__device__ void begin_kernel() {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
-}
 
 __device__ void copy_row(const Bf16* from, int width, float scale, Bf16* to) {
   for (int column = threadIdx.x * kPackElements; column < width; column += kThreads * kPackElements) {
@@ -25,17 +16,6 @@ __device__ void copy_row(const Bf16* from, int width, float scale, Bf16* to) {
     for (float& value : pack.values) value *= scale;
     pack.store(to + column);
   }
-}
-
-__device__ Pack gated(Pack gate, const Pack& up, Activation activation) {
-  if (activation == Activation::kSilu) {
-    for (int i = 0; i < kPackElements; ++i) gate[i] = swiglu(gate[i], up[i]);
-    return gate;
-  }
-  for (int i = 0; i < kPackElements; ++i) {
-    gate[i] = __fdividef(gate[i], 1 + __expf(-sigmoid_argument(Activation::kGeluTanh, gate[i]))) * up[i];
-  }
-  return gate;
 }
 
 // The angle is reduced in double, as sincosf() would need a stack to do it, and stacks make snapshots larger.
@@ -66,32 +46,6 @@ __global__ void gather_kernel(const Bf16* input, const int32_t* indices, int wid
   copy_row(input + int64_t{indices[blockIdx.x]} * width, width, 1, output + int64_t{blockIdx.x} * width);
 }
 
-template <bool kAdd>
-__global__ void rms_norm_kernel(const Bf16* input, int width, RmsNorm norm, Bf16* output) {
-  const int first = threadIdx.x * kPackElements;
-  constexpr int kStride = kThreads * kPackElements;
-  for (int column = first; column < width; column += kStride) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(norm.weights + column));
-  }
-  begin_kernel();
-  input += int64_t{blockIdx.x} * width;
-  output += int64_t{blockIdx.x} * width;
-  float squares = 0;
-#pragma unroll 2
-  for (int column = first; column < width; column += kStride) squares += Pack::load(input + column).sum_of_squares();
-  const float scale = inverse_rms(block_reduce(squares, Sum{}), width, norm.epsilon);
-  for (int column = first; column < width; column += kStride) {
-    Pack pack = Pack::load(input + column);
-    const Pack weights = Pack::load(norm.weights + column);
-    for (int i = 0; i < kPackElements; ++i) pack[i] *= scale * weights[i];
-    if constexpr (kAdd) {
-      const Pack before = Pack::load(output + column);
-      for (int i = 0; i < kPackElements; ++i) pack[i] += before[i];
-    }
-    pack.store(output + column);
-  }
-}
-
 __global__ void gate_kernel(const Bf16* gate_up, int width, Activation activation, Bf16* output) {
   begin_kernel();
   const int64_t row = blockIdx.x;
@@ -101,58 +55,17 @@ __global__ void gate_kernel(const Bf16* gate_up, int width, Activation activatio
   gated(Pack::load(gate), Pack::load(gate + width), activation).store(output + row * width + column);
 }
 
-// Eight numbers of a row, but for the norm's division by the root mean square, which only changes the row's scale.
-__device__ Pack load_to_quantize(const Quantization& job, int column, float& squares) {
-  const Bf16* row = job.input + int64_t{blockIdx.x} * job.width * (job.gated ? 2 : 1);
-  Pack pack = Pack::load(row + column);
-  if (job.gated) {
-    pack = gated(pack, Pack::load(row + job.width + column), job.activation);
-  } else if (job.norm.weights != nullptr) {
-    const Pack weights = Pack::load(job.norm.weights + column);
-    squares += pack.sum_of_squares();
-    for (int i = 0; i < kPackElements; ++i) pack[i] *= weights[i];
-  }
-  return pack;
-}
-
-__global__ void __launch_bounds__(kQuantizeThreads) quantize_kernel(const Quantization job) {
-  const int first = threadIdx.x * kPackElements;
-  const int stride = blockDim.x * kPackElements;
-  for (int column = first; job.norm.weights != nullptr && column < job.width; column += stride) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(job.norm.weights + column));
-  }
-  begin_kernel();
-  float squares = 0;
-  float largest = 0;
-#pragma unroll 2
-  for (int column = first; column < job.width; column += stride) {
-    largest = fmaxf(largest, load_to_quantize(job, column, squares).largest());
-  }
-  const float scale = fp8_scale(block_reduce(largest, Max{}));
-  const float norm_scale =
-      job.norm.weights != nullptr ? inverse_rms(block_reduce(squares, Sum{}), job.width, job.norm.epsilon) : 1;
-  if (threadIdx.x == 0) job.output.scales[blockIdx.x] = scale * norm_scale;
-
-  const float inverse = 1 / scale;
-#pragma unroll 2
-  for (int column = first; column < job.width; column += stride) {
-    *reinterpret_cast<uint2*>(job.output.values + int64_t{blockIdx.x} * job.width + column) =
-        load_to_quantize(job, column, squares).as_fp8(inverse);
-  }
-}
-
-__global__ void scale_kernel(const Scaling job) {
+__global__ void parts_kernel(const Parts parts, int width, bool add, Bf16* output) {
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kPackElements;
-  Pack scales;
-  for (int i = 0; i < kPackElements && column < job.width; ++i) scales[i] = job.column_scales[column + i];
+  if (column < width && parts.column_scales != nullptr) prefetch(parts.column_scales + column);
   begin_kernel();
-  if (column >= job.width) return;
-  const int64_t at = int64_t{blockIdx.x} * job.width + column;
-  const Pack products = Pack::load(job.products + at);
-  const float row_scale = job.row_scales[blockIdx.x];
-  Pack result = job.sums != nullptr ? Pack::load(job.sums + at) : Pack{};
-  for (int i = 0; i < kPackElements; ++i) result[i] += products[i] * (row_scale * scales[i]);
-  result.store((job.sums != nullptr ? job.sums : job.products) + at);
+  if (column >= width) return;
+  output += int64_t{blockIdx.x} * width + column;
+  const Pack before = add ? Pack::load(output) : Pack{};
+  Pack result = sum_of(parts, width, column);
+  apply_scales(parts, column, result);
+  result += before;
+  result.store(output);
 }
 
 // Eight values from the first half of a head, and the eight that they rotate with.
@@ -163,8 +76,8 @@ struct HeadPart {
   __device__ static HeadPart load(const Bf16* from, int half) { return {Pack::load(from), Pack::load(from + half)}; }
 };
 
-__global__ void rope_kernel(Bf16* qkv, const RopeStore rope) {
-  begin_kernel();
+template <int kMostParts>
+__global__ void rope_kernel(const Parts products, Bf16* qkv, const RopeStore rope) {
   const int head_dim = rope.layout.head_dim;
   const int half = head_dim / 2;
   const int threads_per_head = half / kPackElements;
@@ -173,16 +86,25 @@ __global__ void rope_kernel(Bf16* qkv, const RopeStore rope) {
   const int offset = thread % threads_per_head * kPackElements;
   const bool exists = head < rope.all_heads();
   const int64_t row_index = blockIdx.x;
-  Bf16* row = qkv + row_index * rope.all_heads() * head_dim;
+  const int width = rope.all_heads() * head_dim;
+  const int column = head * head_dim + offset;
+  if (exists && products.column_scales != nullptr) {
+    prefetch(products.column_scales + column);
+    prefetch(products.column_scales + column + half);
+  }
+  begin_kernel();
   const int32_t slot = rope.slots[row_index];
 
-  HeadPart part = exists ? HeadPart::load(row + head * head_dim + offset, half) : HeadPart{};
+  HeadPart part{};
+  if (exists) {
+    part = {sum_of<kMostParts>(products, width, column), sum_of<kMostParts>(products, width, column + half)};
+    apply_scales(products, column, part.first);
+    apply_scales(products, column + half, part.second);
+  }
   if (exists && rope.bias != nullptr) {
-    const HeadPart bias = HeadPart::load(rope.bias + head * head_dim + offset, half);
-    for (int i = 0; i < kPackElements; ++i) {
-      part.first[i] += bias.first[i];
-      part.second[i] += bias.second[i];
-    }
+    const HeadPart bias = HeadPart::load(rope.bias + column, half);
+    part.first += bias.first;
+    part.second += bias.second;
   }
   const float squares =
       warp_reduce(part.first.sum_of_squares() + part.second.sum_of_squares(), Sum{}, threads_per_head);
@@ -201,10 +123,9 @@ __global__ void rope_kernel(Bf16* qkv, const RopeStore rope) {
     const float2* rotations = rope.rotations + row_index * half + offset;
     for (int i = 0; i < kPackElements; ++i) rotate(part.first[i], part.second[i], rotations[i]);
   }
-  if (Bf16* to = rope.destination(row, head, slot)) {
-    part.first.store(to + offset);
-    part.second.store(to + offset + half);
-  }
+  const HeadPlace place(rope, qkv + row_index * width, head, slot);
+  place.store(offset, part.first);
+  place.store(offset + half, part.second);
 }
 
 LaunchShape over_rows(int rows, int threads_per_row = kThreads) {
@@ -221,31 +142,18 @@ void gather_rows(const Bf16* input, const int32_t* indices, int rows, int width,
   launch(gather_kernel, over_rows(rows), stream, input, indices, width, output);
 }
 
-void rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* output, cudaStream_t stream) {
-  launch(rms_norm_kernel<false>, over_rows(rows), stream, input, width, norm, output);
-}
-
-void add_rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* sums, cudaStream_t stream) {
-  launch(rms_norm_kernel<true>, over_rows(rows), stream, input, width, norm, sums);
-}
-
 void apply_gate(const Bf16* gate_up, int rows, int width, Activation activation, Bf16* output, cudaStream_t stream) {
   launch(gate_kernel, over_rows(rows, width / kPackElements), stream, gate_up, width, activation, output);
 }
 
-void quantize(const Quantization& quantization, cudaStream_t stream) {
-  const auto packs = static_cast<unsigned>(quantization.width / kPackElements);
-  const int threads = std::clamp<int>(std::bit_ceil(packs), kWarpSize, kQuantizeThreads);
-  launch(quantize_kernel, {.grid = dim3(quantization.rows), .block = dim3(threads)}, stream, quantization);
+void finish_parts(const Parts& parts, int rows, int width, bool add, Bf16* output, cudaStream_t stream) {
+  launch(parts_kernel, over_rows(rows, width / kPackElements), stream, parts, width, add, output);
 }
 
-void apply_scales(const Scaling& scaling, cudaStream_t stream) {
-  launch(scale_kernel, over_rows(scaling.rows, scaling.width / kPackElements), stream, scaling);
-}
-
-void rope_and_store(Bf16* qkv, int rows, const RopeStore& rope, cudaStream_t stream) {
+void rope_and_store(const Parts& products, Bf16* qkv, int rows, const RopeStore& rope, cudaStream_t stream) {
   const int threads_per_row = rope.all_heads() * rope.layout.head_dim / (2 * kPackElements);
-  launch(rope_kernel, over_rows(rows, threads_per_row), stream, qkv, rope);
+  launch(products.count == 1 ? rope_kernel<1> : rope_kernel<Parts::kMost>, over_rows(rows, threads_per_row), stream,
+         products, qkv, rope);
 }
 
 }  // namespace stoker::cuda

@@ -43,14 +43,29 @@ void embed(const Embedding& embedding, cudaStream_t stream);
 // output[i] = input[indices[i]], for `rows` rows.
 void gather_rows(const Bf16* input, const int32_t* indices, int rows, int width, Bf16* output, cudaStream_t stream);
 
+// A matrix that a GEMM has left unfinished: the sum of some parts, times the scales of its FP8 factors if it has them.
+struct Parts {
+  static constexpr int kMost = 4;
+
+  const Bf16* values = nullptr;  // [count][rows][width]
+  int count = 0;
+  const float* row_scales = nullptr;
+  const float* column_scales = nullptr;  // no kernel in flight writes these
+};
+
+// Writes the matrix to `output`, or with `add` adds it to what is there.
+void finish_parts(const Parts& parts, int rows, int width, bool add, Bf16* output, cudaStream_t stream);
+
 struct RmsNorm {
   const Bf16* weights = nullptr;
   float epsilon = 0;
 };
 
-void rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* output, cudaStream_t stream);
+// The `addend`, unless it has no parts, is first added to the input in place.
+void rms_norm(const Bf16* input, const Parts& addend, int rows, int width, RmsNorm norm, Bf16* output,
+              cudaStream_t stream);
 
-// The same, but the results are added to `sums`.
+// The same without an addend, but the results are added to `sums`.
 void add_rms_norm(const Bf16* input, int rows, int width, RmsNorm norm, Bf16* sums, cudaStream_t stream);
 
 // activation(gate) * up, from rows [gate, up] of 2 * width values to rows of `width`.
@@ -71,21 +86,10 @@ struct Quantization {
   bool gated = false;  // the input is what apply_gate() takes, and there is no norm
   Fp8Rows output;
   Activation activation = Activation::kSilu;  // if it is gated
+  Parts addend;                               // as for rms_norm(); its row scales may be the output's
 };
 
 void quantize(const Quantization& quantization, cudaStream_t stream);
-
-// Products of quantised values, which still lack the scales of both factors.
-struct Scaling {
-  Bf16* products = nullptr;  // [rows][width]
-  int rows = 0;
-  int width = 0;
-  const float* row_scales = nullptr;
-  const float* column_scales = nullptr;  // no kernel in flight writes these
-  Bf16* sums = nullptr;                  // the results are added to these, or without them replace the products
-};
-
-void apply_scales(const Scaling& scaling, cudaStream_t stream);
 
 // Where a token's keys and values go. A padding row has kNoSlot, and writes none.
 constexpr int32_t kv_slot(int32_t page, int32_t position) {
@@ -98,7 +102,7 @@ struct RopeStore {
   int heads = 0;
   KvLayout layout;  // head_dim is 64, 128 or 256
   int layer = 0;
-  Bf16* cache = nullptr;
+  void* cache = nullptr;
   const int32_t* slots = nullptr;     // [rows], from kv_slot()
   const float2* rotations = nullptr;  // [rows][head_dim / 2], from embed()
   const Bf16* bias = nullptr;         // over a whole row, or null
@@ -107,18 +111,9 @@ struct RopeStore {
 
   constexpr int all_heads() const { return heads + 2 * layout.kv_heads; }
   constexpr bool is_rotated(int head) const { return head < heads + layout.kv_heads; }
-
-  // Where `head` of a row belongs: in the row itself for Q, else in the cache. Null if nowhere.
-  constexpr Bf16* destination(Bf16* row, int head, int32_t slot) const {
-    if (head < heads) return row + head * layout.head_dim;
-    if (slot == kNoSlot) return nullptr;
-    // The heads of V follow those of K, in the cache as in the row.
-    return cache + layout.keys(slot / KvLayout::kPageTokens, layer, head - heads) +
-           slot % KvLayout::kPageTokens * layout.head_dim;
-  }
 };
 
-// Q is rotated in place.
-void rope_and_store(Bf16* qkv, int rows, const RopeStore& rope, cudaStream_t stream);
+// Q goes to its place in `qkv`, which may be where the products are.
+void rope_and_store(const Parts& products, Bf16* qkv, int rows, const RopeStore& rope, cudaStream_t stream);
 
 }  // namespace stoker::cuda

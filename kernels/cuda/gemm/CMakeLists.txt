@@ -15,7 +15,7 @@ target_link_options(stoker_cuda_gemm INTERFACE "LINKER:-rpath,${cublas_folder}:/
 
 # A tuning file is stale once a kernel that it chooses variants of has changed.
 set(source_hash)
-foreach(source grouped_kernel.cuh grouped_portable.cu grouped_hopper.cu
+foreach(source hopper.cuh grouped_kernel.cuh grouped_portable.cu grouped_hopper.cu
     skinny_gemm.cu skinny_ring.cuh skinny_inputs.cuh skinny_finish.cuh
     medium_job.h medium_kernel.cu medium_ring.cuh medium_mma.cuh medium_finish.cuh
     large_job.h large_kernel.cu large_finish.cuh)

@@ -1,17 +1,14 @@
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
 #include <tuple>
 #include <utility>
 
 #include "kernels/cuda/gemm/grouped_kernel.cuh"
-#include "kernels/cuda/gemm/medium_mma.cuh"
+#include "kernels/cuda/gemm/hopper.cuh"
 
 namespace stoker::cuda::grouped {
 namespace {
 
-namespace gmma = cute::SM90::GMMA;
+using namespace hopper;
 
-constexpr auto kK = gmma::Major::K;
 constexpr int kAtomLines = 64;
 
 // For 16, 32, 64 and 96 rows.
@@ -26,11 +23,10 @@ using Atoms = std::conditional_t<
 // The most of those that do not exceed `rows`.
 constexpr int atom_rows(int rows) { return std::clamp(rows / 32 * 32, 16, 96); }
 
-// Keeps the compiler from moving uses of the registers across the start or the end of a batch.
 template <int kGroups>
 __device__ __forceinline__ void pin(float (&sums)[kGroups][4], int first = 0, int end = kGroups) {
 #pragma unroll
-  for (int i = 4 * first; i < 4 * end; ++i) cute::warpgroup_fence_operand(sums[i / 4][i % 4]);
+  for (int group = first; group < end; ++group) hopper::pin(sums[group]);
 }
 
 // Starts a batch: one step of kAtomLines lines of weights times kCount rows, into the sums from row kFirst on.
@@ -40,11 +36,11 @@ __device__ __forceinline__ void start_products(float (&sums)[kGroups][4], gmma::
   pin(sums, kFirst / 8, (kFirst + kCount) / 8);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int byte = 0; byte < kLineBytes; byte += medium::kSliceBytes) {
+  for (int byte = 0; byte < kLineBytes; byte += kSliceBytes) {
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      std::tuple_element_t<kCount / 32, Atoms<kFp8>>::fma(
-          medium::describe_lines(weights + byte), medium::describe_lines(rows + byte),
-          sums[kFirst / 8 + kIndex / 4][kIndex % 4]..., byte == 0 ? keep : gmma::ScaleOut::One);
+      std::tuple_element_t<kCount / 32, Atoms<kFp8>>::fma(describe_lines(weights + byte), describe_lines(rows + byte),
+                                                          sums[kFirst / 8 + kIndex / 4][kIndex % 4]...,
+                                                          byte == 0 ? keep : gmma::ScaleOut::One);
     }(std::make_index_sequence<kCount / 2>());
   }
   cute::warpgroup_commit_batch();

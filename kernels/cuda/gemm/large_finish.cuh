@@ -25,8 +25,8 @@ class TileFinish {
   using Sums = float[kColumns / 2];
 
   // Starts the loads of the scales, which then arrive while the tile is multiplied.
-  __device__ __forceinline__ TileFinish(const Job& job, WarpRoom& room, int first_row, int first_column)
-      : job_(job), room_(room), first_row_(first_row), first_column_(first_column) {
+  __device__ __forceinline__ TileFinish(const Job& job, WarpRoom& room, int first_row, int first_column, int part)
+      : job_(job), room_(room), first_row_(first_row), first_column_(first_column), part_(part) {
     if constexpr (kFp8) {
       const int within = lane() * kPackElements;
       const int column = first_column + within / (kColumns / 2) * job.half_distance + within % (kColumns / 2);
@@ -95,8 +95,8 @@ class TileFinish {
       const int row = first + lane() / kLinePacks;
       const uint4 values = room_.pack_at(row, pack);
       if (pack >= packs || column >= stride || first_row_ + row >= job_.shape.rows) continue;
-      auto* to =
-          reinterpret_cast<uint4*>(static_cast<Bf16*>(job_.output) + int64_t{first_row_ + row} * stride + column);
+      const int64_t line = part_ * job_.shape.rows + first_row_ + row;
+      auto* to = reinterpret_cast<uint4*>(static_cast<Bf16*>(job_.output) + line * stride + column);
       job_.shape.finish == Finish::kAdd ? add_to(to, values) : __stcg(to, values);
     }
   }
@@ -119,6 +119,7 @@ class TileFinish {
   WarpRoom& room_;
   int first_row_;
   int first_column_;
+  int part_;
   Pack column_scales_ = {};
   float row_scales_[2] = {};
 };

@@ -19,12 +19,24 @@ const void* find_kernel(int columns, bool fp8) {
   return nullptr;
 }
 
-Job make_job(const Projection& projection, int columns) {
+int clusters_at_once() { return current_gpu().sm_count / kClusterBlocks; }
+
+// As many as give each cluster one tile's part.
+int splits_for(const ProjectionShape& shape, int columns) {
+  constexpr int kLeastSteps = 4;
+  const auto tiles = static_cast<int>(divide_up(shape.rows, kTileRows) * divide_up(shape.columns, columns));
+  return std::min({clusters_at_once() / tiles, kLargePartValues / (tiles * kTileRows * columns),
+                   shape.row_bytes() / (kLeastSteps * kStepBytes), Parts::kMost});
+}
+
+Job make_job(const Projection& projection, LargeVariant variant) {
+  const int columns = variant.columns;
   const ProjectionShape& shape = projection.shape;
   const bool gated = shape.finish == Finish::kSwiGlu;
   const int64_t bytes = shape.row_bytes();
   Job job{projection};
   job.steps = static_cast<int>(divide_up(bytes, kStepBytes));
+  job.splits = variant.splits;
   job.row_tiles = static_cast<int>(divide_up(shape.rows, kTileRows));
   job.column_tiles = static_cast<int>(divide_up(shape.columns, columns));
   job.output_columns = gated ? columns / 2 : columns;
@@ -45,15 +57,18 @@ std::vector<LargeVariant> large_variants(const ProjectionShape& shape) {
   const int unit = shape.finish == Finish::kSwiGlu ? 16 : 8;
   if (shape.rows <= kBlockRows || shape.finish == Finish::kStoreFloat || shape.columns % unit != 0) return variants;
   for (const int columns : kTileColumns) {
-    if (find_kernel(columns, shape.fp8) != nullptr) variants.push_back({columns});
+    if (find_kernel(columns, shape.fp8) == nullptr) continue;
+    variants.push_back({columns});
+    const int splits = splits_for(shape, columns);
+    if (splits > 1 && shape.finish != Finish::kSwiGlu) variants.push_back({columns, splits});
   }
   return variants;
 }
 
 void large_gemm(const Projection& projection, LargeVariant variant, cudaStream_t stream) {
   using namespace large;
-  Job job = make_job(projection, variant.columns);
-  const int clusters = std::min(job.row_tiles * job.column_tiles, current_gpu().sm_count / kClusterBlocks);
+  Job job = make_job(projection, variant);
+  const int clusters = std::min(job.tiles() * job.splits, clusters_at_once());
   const void* kernel = find_kernel(variant.columns, job.shape.fp8);
   const LaunchConfig config(kernel,
                             {.grid = dim3(kClusterBlocks * clusters),

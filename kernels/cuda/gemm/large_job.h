@@ -10,7 +10,8 @@
 //
 // A *tile* is what a cluster of two blocks computes at once: 128 rows in each block, of the same columns. Its weights
 // come in two *halves*, of which each block fetches one for both. For SwiGLU those are the gate's and the up's. A
-// *step* covers 128 bytes of each row.
+// *step* covers 128 bytes of each row. If the tiles are too few for the SMs, several clusters divide the steps of
+// each, and each writes its *part* of the product.
 
 namespace stoker::cuda::large {
 
@@ -26,10 +27,13 @@ struct Job : Projection {
   CUtensorMap weight_map;  // coordinates: byte, row
   CUtensorMap input_map;   // likewise
   int steps;
+  int splits;
   int row_tiles;
   int column_tiles;
   int output_columns;  // of each tile
   int half_distance;   // in rows of the weights
+
+  constexpr int tiles() const { return row_tiles * column_tiles; }
 };
 
 // The kernel for one of kTileColumns, whose one parameter is a Job. Defined only in a build with CUTLASS.

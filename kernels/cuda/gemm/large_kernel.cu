@@ -7,18 +7,19 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
+#include <tuple>
+#include <utility>
 
+#include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/large_finish.cuh"
-#include "kernels/cuda/gemm/medium_mma.cuh"
-#include "kernels/cuda/gemm/medium_ring.cuh"
+#include "kernels/cuda/support/launch.cuh"
 
 namespace stoker::cuda::large {
 namespace {
 
-namespace gmma = cute::SM90::GMMA;
-using medium::Barrier;
-using medium::Cursor;
+using namespace hopper;
 
+static_assert(kStepBytes == kSwizzleBytes);
 constexpr int kComputeWarps = kComputeThreads / kWarpSize;
 constexpr int kComputeRegisters = 232;
 constexpr int kCopyRegisters = 40;
@@ -40,9 +41,12 @@ struct Shared {
   uint64_t emptied[kStages];  // by both blocks, as each copies weights into both
 };
 
-// This block's part of a tile.
+// This block's rows of a tile, over the steps of one part.
 struct Tile {
-  __device__ __forceinline__ Tile(const Job& job, int index) {
+  __device__ __forceinline__ Tile(const Job& job, int index) : part(index / job.tiles()) {
+    first_step = job.steps * part / job.splits;
+    steps = job.steps * (part + 1) / job.splits - first_step;
+    index %= job.tiles();
     const int band = index / (kBandTiles * job.column_tiles);
     const int within = index % (kBandTiles * job.column_tiles);
     const int height = min(kBandTiles, job.row_tiles - band * kBandTiles);
@@ -54,6 +58,9 @@ struct Tile {
   static __device__ __forceinline__ int first() { return blockIdx.x / kClusterBlocks; }
   static __device__ __forceinline__ int stride() { return gridDim.x / kClusterBlocks; }
 
+  int part;
+  int first_step;
+  int steps;
   int first_row;
   int first_column;
 };
@@ -65,29 +72,29 @@ __device__ __forceinline__ void copy_tiles(const Job& job, Shared<kColumns>& sha
   constexpr uint16_t kBothBlocks = 0b11;
   const auto copy_weights = [&](const Tile& tile, int step, int stage) {
     Barrier::arrive_and_expect_tx(&shared.filled[stage], sizeof shared.stages[stage]);
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&job.weight_map, &shared.filled[stage], kBothBlocks,
-                                           job.row_tiles == 1 ? medium::kReadOnce : medium::kReadAgain,
-                                           shared.stages[stage].weights[Tile::rank()], step * kStepBytes,
-                                           tile.first_column + Tile::rank() * job.half_distance);
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
+        &job.weight_map, &shared.filled[stage], kBothBlocks, job.row_tiles == 1 ? kReadOnce : kReadAgain,
+        shared.stages[stage].weights[Tile::rank()], (tile.first_step + step) * kStepBytes,
+        tile.first_column + Tile::rank() * job.half_distance);
   };
 
-  int early_steps = min(job.steps, kStages);
-  for (int step = 0; step < early_steps; ++step) copy_weights(Tile(job, Tile::first()), step, step);
+  const Tile first(job, Tile::first());
+  int early_steps = min(first.steps, kStages);
+  for (int step = 0; step < early_steps; ++step) copy_weights(first, step, step);
   wait_for_earlier_kernels();
   Cursor cursor;
-  for (int index = Tile::first(); index < job.row_tiles * job.column_tiles; index += Tile::stride(), early_steps = 0) {
+  for (int index = Tile::first(); index < job.tiles() * job.splits; index += Tile::stride(), early_steps = 0) {
     const Tile tile(job, index);
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, cursor.advance(kStages)) {
+    for (int step = 0; step < tile.steps; ++step, cursor.advance(kStages)) {
       Barrier::wait(&shared.emptied[cursor.stage], cursor.phase ^ 1);
       if (step >= early_steps) copy_weights(tile, step, cursor.stage);
-      cute::SM90_TMA_LOAD_2D::copy(&job.input_map, &shared.filled[cursor.stage], medium::kReadAgain,
-                                   shared.stages[cursor.stage].input, step * kStepBytes, tile.first_row);
+      cute::SM90_TMA_LOAD_2D::copy(&job.input_map, &shared.filled[cursor.stage], kReadAgain,
+                                   shared.stages[cursor.stage].input, (tile.first_step + step) * kStepBytes,
+                                   tile.first_row);
     }
   }
 }
-
-constexpr auto kK = gmma::Major::K;
 
 // For each of kTileColumns.
 template <bool kFp8>
@@ -98,22 +105,15 @@ using Atoms = std::conditional_t<
     std::tuple<gmma::MMA_64x128x16_F32BF16BF16_SS<kK, kK>, gmma::MMA_64x192x16_F32BF16BF16_SS<kK, kK>,
                gmma::MMA_64x224x16_F32BF16BF16_SS<kK, kK>, gmma::MMA_64x256x16_F32BF16BF16_SS<kK, kK>>>;
 
-// Keeps the compiler from moving uses of the registers across the start or the end of a batch.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&sums)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
-}
-
 // Starts one step's products, of the operands at those addresses in shared memory.
 template <typename Atom, int kCount>
 __device__ __forceinline__ void start_step(float (&sums)[kCount], bool is_first, uint32_t input, uint32_t weights) {
   pin(sums);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int byte = 0; byte < kStepBytes; byte += medium::kSliceBytes) {
+  for (int byte = 0; byte < kStepBytes; byte += kSliceBytes) {
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      Atom::fma(medium::describe_lines(input + byte), medium::describe_lines(weights + byte), sums[kIndex]...,
+      Atom::fma(describe_lines(input + byte), describe_lines(weights + byte), sums[kIndex]...,
                 is_first && byte == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
     }(std::make_index_sequence<kCount>());
   }
@@ -124,17 +124,17 @@ template <typename Atom, int kColumns, bool kFp8>
 __device__ __forceinline__ void compute_tiles(const Job& job, Shared<kColumns>& shared, int warp) {
   const unsigned lane = threadIdx.x % kWarpSize;
   const auto release = [&](int stage) { Barrier::arrive(&shared.emptied[stage], lane, lane < kClusterBlocks); };
-  const int warpgroup_row = warp / medium::kWarpgroupWarps * medium::kWarpgroupWarps * kWarpRows;
+  const int warpgroup_row = warp / kWarpgroupWarps * kWarpgroupWarps * kWarpRows;
   wait_for_earlier_kernels();
   Cursor cursor;
   float sums[kColumns / 2] = {};
-  for (int index = Tile::first(); index < job.row_tiles * job.column_tiles; index += Tile::stride()) {
+  for (int index = Tile::first(); index < job.tiles() * job.splits; index += Tile::stride()) {
     const Tile tile(job, index);
     const TileFinish<kColumns, kFp8> finish(job, shared.rooms[warp], tile.first_row + warp * kWarpRows,
-                                            tile.first_column);
+                                            tile.first_column, tile.part);
     int previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, cursor.advance(shared.kStages)) {
+    for (int step = 0; step < tile.steps; ++step, cursor.advance(shared.kStages)) {
       const auto& stage = shared.stages[cursor.stage];
       Barrier::wait(&shared.filled[cursor.stage], cursor.phase);
       start_step<Atom>(sums, step == 0, shared_address(stage.input[warpgroup_row]), shared_address(stage.weights));

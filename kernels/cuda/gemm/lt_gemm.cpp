@@ -234,12 +234,10 @@ void LtGemm::multiply(const Projection& projection, const LtAlgorithm& algorithm
   if (!native) fail("cannot multiply matrices: cuBLASLt has no such algorithm");
   const float one = 1;
   const float kept = projection.shape.finish == Finish::kAdd ? 1 : 0;
-  const bool fp8 = projection.shape.fp8;
-  const void* weights = fp8 ? static_cast<const void*>(projection.fp8_weights.values) : projection.weights;
-  const void* input = fp8 ? static_cast<const void*>(projection.fp8_input.values) : projection.input;
-  check_lt(LT(cublasLtMatmul)(state_->handle.get(), &problem.product, &one, weights, &problem.weights, input,
-                              &problem.input, &kept, projection.output, &problem.output, projection.output,
-                              &problem.output, &*native, state_->workspace.data(), kWorkspaceBytes, stream),
+  check_lt(LT(cublasLtMatmul)(state_->handle.get(), &problem.product, &one, projection.weight_values(),
+                              &problem.weights, projection.input_values(), &problem.input, &kept, projection.output,
+                              &problem.output, projection.output, &problem.output, &*native, state_->workspace.data(),
+                              kWorkspaceBytes, stream),
            "multiply matrices");
 }
 

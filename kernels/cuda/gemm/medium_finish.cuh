@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cuda/elementwise/rope_store.cuh"
 #include "kernels/cuda/gemm/medium_job.h"
 #include "kernels/cuda/support/device_math.cuh"
 
@@ -125,7 +126,9 @@ class PairSet {
           rotate(first[2 * i + 1], second[2 * i + 1], {rotations_[i].z, rotations_[i].w});
         }
       }
-      if (Bf16* to = job_.rope.destination(output_row<Bf16>(), run_, slot_)) store(to + offset_);
+      const HeadPlace place(job_.rope, output_row<Bf16>(), run_, slot_);
+      place.store(offset_, first);
+      place.store(offset_ + job_.pair_distance, second);
     } else {
       store(output_row<Bf16>() + column(0));
     }

@@ -1,28 +1,17 @@
 #pragma once
 
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
 #include <tuple>
 #include <utility>
 
+#include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/medium_job.h"
 
 namespace stoker::cuda::medium {
 
-namespace gmma = cute::SM90::GMMA;
+using namespace hopper;
 
-inline constexpr int kSlices = 4;  // of a step; an instruction multiplies one
-inline constexpr int kSliceBytes = kStepBytes / kSlices;
-
-// Describes to wgmma an operand at that address in shared memory, which is swizzled lines of one step.
-__device__ __forceinline__ uint64_t describe_lines(uint32_t address) {
-  constexpr int kOffsetUnit = 16;
-  cute::GmmaDescriptor layout;
-  layout.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
-  layout.bitfield.stride_byte_offset_ = 8 * kStepBytes / kOffsetUnit;
-  layout.reg32_[0] += address / kOffsetUnit;
-  return layout;
-}
+static_assert(kStepBytes == kSwizzleBytes);
+inline constexpr int kSlices = kStepBytes / kSliceBytes;
 
 // A warp's 16 rows of the input, for one step.
 struct Fragments {
@@ -35,11 +24,11 @@ class Sums {
  public:
   static constexpr int kOctets = kUnits * kUnitColumns / 8;
 
-  __device__ __forceinline__ Sums() { pin_values(); }
+  __device__ __forceinline__ Sums() { pin(values_); }
 
   // Begins to add `input` times the weights at that address in shared memory. Neither may change until it has ended.
   __device__ __forceinline__ void start(Fragments& input, uint32_t weights) {
-    pin(input);
+    pin_input(input);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) start_units<0>(input.slices[slice], weights + slice * kSliceBytes);
@@ -49,12 +38,12 @@ class Sums {
   // Waits for all products but the last. `input` is that of the one before it.
   __device__ __forceinline__ void wait_for_previous(Fragments& input) {
     cute::warpgroup_wait<1>();
-    pin(input);
+    pin_input(input);
   }
 
   __device__ __forceinline__ void finish() {
     cute::warpgroup_wait<0>();
-    pin_values();
+    pin(values_);
   }
 
   // Of the thread's first or second row, the columns 2 * (lane % 4) and the next, among the eight of `octet`.
@@ -64,7 +53,6 @@ class Sums {
 
  private:
   static constexpr int kUnitValues = kUnitColumns / 2;
-  static constexpr auto kK = gmma::Major::K;
   // For 1 to 4 units.
   using Atoms = std::conditional_t<
       kFp8,
@@ -85,18 +73,13 @@ class Sums {
     if constexpr (kFirst + kCount < kUnits) start_units<kFirst + kCount>(input, weights);
   }
 
-  // Keeps the compiler from moving uses of the registers across the start or the end of a batch.
-  static __device__ __forceinline__ void pin(Fragments& input) {
+  // As pin() does for sums.
+  static __device__ __forceinline__ void pin_input(Fragments& input) {
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
       uint4& slice = input.slices[i];
       asm volatile("" : "+r"(slice.x), "+r"(slice.y), "+r"(slice.z), "+r"(slice.w));
     }
-  }
-
-  __device__ __forceinline__ void pin_values() {
-#pragma unroll
-    for (int i = 0; i < kUnits * kUnitValues; ++i) cute::warpgroup_fence_operand(values_[i]);
   }
 
   float values_[kUnits * kUnitValues] = {};

@@ -2,21 +2,14 @@
 
 // How the medium GEMM's weights and input get into shared memory.
 
-#include <cutlass/arch/barrier.h>
-
-#include <cute/arch/copy_sm90_tma.hpp>
-
+#include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/medium_job.h"
 #include "kernels/cuda/support/device_math.cuh"
 #include "kernels/cuda/support/launch.cuh"
 
 namespace stoker::cuda::medium {
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
-inline constexpr int kWarpgroupWarps = 4;
-inline constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
-inline constexpr auto kReadAgain = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+using namespace hopper;
 
 struct alignas(1024) Header {
   std::byte norms[kMaxStages][kStepBytes];
@@ -27,18 +20,6 @@ struct alignas(1024) Header {
   __device__ std::byte* ring() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 static_assert(sizeof(Header) == kHeaderBytes);
-
-// A place in the ring.
-struct Cursor {
-  __device__ void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    phase ^= 1;
-  }
-
-  int stage = 0;
-  unsigned phase = 0;
-};
 
 // This block's part of the job.
 struct Share {

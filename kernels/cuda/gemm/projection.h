@@ -53,6 +53,7 @@ struct Projection {
   const Bf16* weights = nullptr;  // [columns][inner]; no kernel in flight writes these or the norm's
   void* output = nullptr;         // [rows][output_stride(shape)]
   RopeStore rope;                 // for Finish::kRope
+  Parts addend;                   // what the projection before has left to add to the input; only with a norm
 
   // For a shape in FP8.
   Fp8Matrix fp8_weights;                      // in place of `weights`
@@ -111,6 +112,7 @@ struct MediumVariant {
 // Our own kernel for more than 128 rows on Hopper, with any finish but RoPE fused in.
 struct LargeVariant {
   int columns = 0;  // of each tile
+  int splits = 1;   // the parts into which the inner dimension is divided, for another kernel to add up
 
   bool operator==(const LargeVariant&) const = default;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cuda/elementwise/rope_store.cuh"
 #include "kernels/cuda/gemm/skinny_ring.cuh"
 
 namespace stoker::cuda::skinny {
@@ -62,16 +63,14 @@ class PairWriter {
     } else if (job_.shape.finish == Finish::kRope) {
       const int head = pair_ / job_.pair_distance;
       if (job_.rope.is_rotated(head)) rotate(first, second, rotation_);
-      Bf16* to = job_.rope.destination(output_row<Bf16>(), head, slot_);
-      if (to != nullptr) store(to + pair_ % job_.pair_distance, first, second);
+      const HeadPlace place(job_.rope, output_row<Bf16>(), head, slot_);
+      place.store(pair_ % job_.pair_distance, first);
+      place.store(pair_ % job_.pair_distance + job_.pair_distance, second);
     } else {
-      store(output_row<Bf16>() + column_, first, second);
+      Bf16* to = output_row<Bf16>() + column_;
+      to[0] = narrow(first);
+      to[job_.pair_distance] = narrow(second);
     }
-  }
-
-  __device__ void store(Bf16* to, float first, float second) const {
-    to[0] = narrow(first);
-    to[job_.pair_distance] = narrow(second);
   }
 
   const Job& job_;

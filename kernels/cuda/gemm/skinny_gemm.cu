@@ -154,9 +154,8 @@ void launch_lone(const Job& job, cudaStream_t stream) {
 
 Job make_job(const Projection& projection, int stages) {
   const ProjectionShape& shape = projection.shape;
-  Job job{projection, reinterpret_cast<const std::byte*>(projection.weights),
-          static_cast<uint32_t>(shape.inner * (shape.fp8 ? sizeof(Fp8) : sizeof(Bf16))), stages, 1};
-  if (shape.fp8) job.weight_bytes = reinterpret_cast<const std::byte*>(projection.fp8_weights.values);
+  Job job{projection, static_cast<const std::byte*>(projection.weight_values()),
+          static_cast<uint32_t>(shape.row_bytes()), stages, 1};
   if (shape.finish == Finish::kSwiGlu) job.pair_distance = shape.columns / 2;
   if (shape.finish == Finish::kRope) job.pair_distance = projection.rope.layout.head_dim / 2;
   return job;

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <limits>
 #include <optional>
+#include <vector>
 
 #include "base/error.h"
 #include "kernels/cuda/support/probes.h"
 #include "kernels/cuda/support/sm_share.h"
-#include "kernels/cuda/support/timing.h"
 
 namespace stoker::cuda {
 namespace {
@@ -19,7 +18,11 @@ constexpr int kTimedRuns = 3;
 // Short products are timed several at a time, since overlap with their neighbours is part of their speed.
 constexpr int kMaxChain = 8;
 constexpr int kRowsInChain = 2048;
-constexpr double kUnbeaten = std::numeric_limits<double>::infinity();
+// The clock drifts as the card reaches its power limit, so the best few candidates are timed again, in turns.
+constexpr int kFirstRuns = 2;
+constexpr size_t kFinalists = 3;
+constexpr double kFinalistLag = 1.15;
+constexpr int kFinalRounds = 3;
 constexpr double kLeastUs = 0.5;  // what the timer resolves
 
 // The runtime tells only which CUDA version the driver supports. Its own version ends the name of its library.
@@ -59,27 +62,36 @@ Tuner::Tuner(const Projector& projector, cudaStream_t stream)
 
 Method Tuner::fastest(std::span<const Projection> samples, std::span<const Method> candidates) {
   const std::span<const Projection> chain = prepare(samples);
-  std::optional<Method> best;
-  double best_us = kUnbeaten;
+  std::vector<Trial> trials;
   for (const Method& method : candidates) {
-    const std::optional<double> us = time_if_better(chain, method, best_us);
-    if (!us) continue;
-    best = method;
-    best_us = *us;
+    if (std::optional<Trial> trial = try_out(chain, method, kFirstRuns)) trials.push_back(std::move(*trial));
   }
-  if (!best) {
+  std::ranges::sort(trials, {}, [](const Trial& trial) { return trial.timing.min_us; });
+  std::vector<const Trial*> finalists;
+  for (const Trial& trial : trials) {
+    if (finalists.size() == kFinalists) break;
+    if (!finalists.empty() && trial.timing.min_us > kFinalistLag * finalists.front()->timing.min_us) break;
+    if (is_right(chain.front(), trial.method)) finalists.push_back(&trial);
+  }
+  if (finalists.empty()) {
     fail("cannot multiply {} rows by {}: none of {} methods gives the right result{}", chain.front().shape.rows,
          shape_name(chain.front().shape), candidates.size(), last_refusal_.empty() ? "" : "; " + last_refusal_);
   }
-  return *best;
+  if (finalists.size() == 1) return finalists.front()->method;
+  const std::vector<Timing> timings = time_alternately(stream_, static_cast<int>(finalists.size()), kFinalRounds,
+                                                       [&](int which) { finalists[which]->graph.launch(stream_); });
+  return finalists[std::ranges::min_element(timings, {}, &Timing::median_us) - timings.begin()]->method;
 }
 
 std::optional<double> Tuner::time_if_right_us(std::span<const Projection> samples, const Method& method) {
   const std::span<const Projection> chain = prepare(samples);
-  if (!eviction_us_) eviction_us_ = time_us({}, method);
-  const std::optional<double> us = time_if_better(chain, method, kUnbeaten);
-  if (!us) return std::nullopt;
-  return std::max(*us - *eviction_us_, kLeastUs) / static_cast<double>(chain.size());
+  if (!eviction_us_) {
+    const Graph graph(stream_, [&] { evict(); });
+    eviction_us_ = time_on_gpu(stream_, kTimedRuns, [&] { graph.launch(stream_); }).median_us;
+  }
+  const std::optional<Trial> trial = try_out(chain, method, kTimedRuns);
+  if (!trial || !is_right(chain.front(), method)) return std::nullopt;
+  return std::max(trial->timing.median_us - *eviction_us_, kLeastUs) / static_cast<double>(chain.size());
 }
 
 // Fills the input, and returns the samples to time together.
@@ -93,10 +105,15 @@ std::span<const Projection> Tuner::prepare(std::span<const Projection> samples) 
   return samples.first(std::min<size_t>(std::clamp(kRowsInChain / first.shape.rows, 1, kMaxChain), samples.size()));
 }
 
-std::optional<double> Tuner::time_if_better(std::span<const Projection> chain, const Method& method, double best_us) {
+std::optional<Tuner::Trial> Tuner::try_out(std::span<const Projection> chain, const Method& method, int runs) {
   try {
-    const double us = time_us(chain, method);
-    if (us < best_us && is_right(chain.front(), method)) return us;
+    // A graph keeps the cost of launching out of the times. The eviction adds the same to each.
+    Graph graph(stream_, [&] {
+      evict();
+      for (const Projection& sample : chain) projector_.run(sample, method, stream_);
+    });
+    const Timing timing = time_on_gpu(stream_, runs, [&] { graph.launch(stream_); });
+    return Trial{method, std::move(graph), timing};
   } catch (const Error& error) {
     // An algorithm can pass the library's check and yet not launch, as when its clusters do not fit the SMs.
     last_refusal_ = formatted("with {}, {}", format_method(method), error.what());
@@ -109,6 +126,8 @@ std::optional<double> Tuner::time_if_better(std::span<const Projection> chain, c
   return std::nullopt;
 }
 
+void Tuner::evict() { evict_cache({cache_filler_.data(), cache_filler_.size()}, stream_); }
+
 bool Tuner::is_right(const Projection& sample, const Method& method) {
   const Projection product = projector_.bare_product(sample);
   const size_t halves = product.shape.finish == Finish::kStoreFloat ? 2 : 1;
@@ -120,15 +139,6 @@ bool Tuner::is_right(const Projection& sample, const Method& method) {
   bool wrong = true;
   copy_and_wait(&wrong, wrong_.data(), sizeof wrong);
   return !wrong;
-}
-
-double Tuner::time_us(std::span<const Projection> samples, const Method& method) {
-  // A graph keeps the cost of launching out of the times. The eviction adds the same to each.
-  const Graph graph(stream_, [&] {
-    evict_cache({cache_filler_.data(), cache_filler_.size()}, stream_);
-    for (const Projection& sample : samples) projector_.run(sample, method, stream_);
-  });
-  return time_on_gpu(stream_, kTimedRuns, [&] { graph.launch(stream_); }).median_us;
 }
 
 }  // namespace stoker::cuda

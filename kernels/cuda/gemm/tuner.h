@@ -8,6 +8,7 @@
 #include "kernels/cuda/gemm/projector.h"
 #include "kernels/cuda/gemm/tuning.h"
 #include "kernels/cuda/support/runtime.h"
+#include "kernels/cuda/support/timing.h"
 
 namespace stoker::cuda {
 
@@ -32,10 +33,16 @@ class Tuner {
   std::optional<double> time_if_right_us(std::span<const Projection> samples, const Method& method);
 
  private:
+  struct Trial {
+    Method method;
+    Graph graph;
+    Timing timing;
+  };
+
   std::span<const Projection> prepare(std::span<const Projection> samples);
-  std::optional<double> time_if_better(std::span<const Projection> chain, const Method& method, double best_us);
+  std::optional<Trial> try_out(std::span<const Projection> chain, const Method& method, int runs);
+  void evict();
   bool is_right(const Projection& sample, const Method& method);
-  double time_us(std::span<const Projection> samples, const Method& method);
 
   const Projector& projector_;
   cudaStream_t stream_;

@@ -17,7 +17,7 @@ namespace {
 constexpr int kFormat = 1;
 constexpr std::string_view kSkinnyStages = "skinny_stages";
 constexpr std::string_view kMediumColumns = "medium_columns";
-constexpr std::string_view kMediumSplits = "splits";
+constexpr std::string_view kSplits = "splits";
 constexpr std::string_view kLargeColumns = "large_columns";
 constexpr std::string_view kGroupedRows = "grouped_rows";
 constexpr std::string_view kGroupedColumns = "columns";
@@ -94,11 +94,9 @@ std::optional<ProjectionShape> shape_named(std::string_view name) {
 
 Method parse_method(const toml::table& settings) {
   if (const toml::node* stages = settings.get(kSkinnyStages)) return SkinnyVariant{number_at(*stages)};
-  if (const toml::node* columns = settings.get(kMediumColumns)) {
-    const toml::node* splits = settings.get(kMediumSplits);
-    return MediumVariant{number_at(*columns), splits != nullptr ? number_at(*splits) : 1};
-  }
-  if (const toml::node* columns = settings.get(kLargeColumns)) return LargeVariant{number_at(*columns)};
+  const int splits = settings.contains(kSplits) ? number_at(*settings.get(kSplits)) : 1;
+  if (const toml::node* columns = settings.get(kMediumColumns)) return MediumVariant{number_at(*columns), splits};
+  if (const toml::node* columns = settings.get(kLargeColumns)) return LargeVariant{number_at(*columns), splits};
   if (const toml::node* rows = settings.get(kGroupedRows)) {
     const toml::node* columns = settings.get(kGroupedColumns);
     if (columns == nullptr) reject(settings, "expected columns");
@@ -135,10 +133,10 @@ std::string format_method(const Method& method) {
     return formatted("{} = {}", kSkinnyStages, variant->stages);
   }
   if (const auto* variant = std::get_if<MediumVariant>(&method)) {
-    return formatted("{} = {}, {} = {}", kMediumColumns, variant->columns, kMediumSplits, variant->splits);
+    return formatted("{} = {}, {} = {}", kMediumColumns, variant->columns, kSplits, variant->splits);
   }
   if (const auto* variant = std::get_if<LargeVariant>(&method)) {
-    return formatted("{} = {}", kLargeColumns, variant->columns);
+    return formatted("{} = {}, {} = {}", kLargeColumns, variant->columns, kSplits, variant->splits);
   }
   if (const auto* variant = std::get_if<GroupedVariant>(&method)) {
     return formatted("{} = {}, {} = {}", kGroupedRows, variant->rows, kGroupedColumns, variant->columns);

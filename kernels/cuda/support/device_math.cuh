@@ -54,6 +54,10 @@ struct Pack {
   __device__ float& operator[](int index) { return values[index]; }
   __device__ float operator[](int index) const { return values[index]; }
 
+  __device__ void operator+=(const Pack& other) {
+    for (int i = 0; i < kPackElements; ++i) values[i] += other[i];
+  }
+
   __device__ float sum_of_squares() const {
     float sum = 0;
     for (const float value : values) sum += value * value;

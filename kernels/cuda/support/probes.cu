@@ -22,6 +22,13 @@ __global__ void fill_kernel(Bf16* values, size_t count, float deviation, size_t 
   for (size_t i = first_index(); i < count; i += index_step()) values[i] = random_at(first + i, deviation);
 }
 
+__global__ void fill_fp8_kernel(Fp8* values, size_t count, float deviation) {
+  wait_for_earlier_kernels();
+  for (size_t i = first_index(); i < count; i += index_step()) {
+    values[i] = {__nv_cvt_float_to_fp8(widen(random_at(i, deviation).bits), __NV_SATFINITE, __NV_E4M3)};
+  }
+}
+
 __global__ void evict_kernel(const uint4* memory, size_t count) {
   wait_for_earlier_kernels();
   for (size_t i = first_index(); i < count; i += index_step()) {
@@ -57,8 +64,9 @@ __global__ void spot_check_kernel(const Projection job, bool* wrong) {
   const float expected = sum + (shape.finish == Finish::kAdd ? widen(random_at(index, 1).bits) : 0);
   const float actual = shape.finish == Finish::kStoreFloat ? static_cast<const float*>(job.output)[index]
                                                            : widen(static_cast<const Bf16*>(job.output)[index].bits);
-  // cuBLASLt may round the sum to bf16 before it adds, and again after. The last term is for the order of summing.
-  const float tolerance = 0x1p-7F * (fabsf(sum) + fabsf(expected) + sqrtf(warp_reduce(squares, Sum{})));
+  // cuBLASLt may round the sum to bf16 before it adds, and again after. The last term is for the order of summing,
+  // and for rounded parts that cancel.
+  const float tolerance = 0x1p-7F * (fabsf(sum) + fabsf(expected) + 2 * sqrtf(warp_reduce(squares, Sum{})));
   if (threadIdx.x == 0 && isfinite(expected) && !(fabsf(actual - expected) <= tolerance)) *wrong = true;
 }
 
@@ -70,6 +78,10 @@ int loaded_generation() { return load_kernel(reinterpret_cast<const void*>(fill_
 
 void fill_random(Bf16* values, size_t count, float deviation, cudaStream_t stream, uint32_t seed) {
   launch(fill_kernel, whole_gpu(), stream, values, count, deviation, size_t{seed} << 40);
+}
+
+void fill_random(Fp8* values, size_t count, float deviation, cudaStream_t stream) {
+  launch(fill_fp8_kernel, whole_gpu(), stream, values, count, deviation);
 }
 
 void evict_cache(std::span<std::byte> memory, cudaStream_t stream) {

@@ -16,6 +16,7 @@ int loaded_generation();
 // Uniform values with mean 0, which depend only on their index and the seed. Zeros would run faster than real data, and
 // hide errors.
 void fill_random(Bf16* values, size_t count, float deviation, cudaStream_t stream, uint32_t seed = 0);
+void fill_random(Fp8* values, size_t count, float deviation, cudaStream_t stream);
 
 // Reads `memory`, which is larger than the L2 cache, so that nothing else stays there.
 void evict_cache(std::span<std::byte> memory, cudaStream_t stream);

@@ -19,24 +19,33 @@ double gb_per_s_to_device(const std::byte* from, size_t bytes, cudaStream_t stre
 
 }  // namespace
 
-Timing time_on_gpu(cudaStream_t stream, int runs, const std::function<void()>& enqueue) {
+std::vector<Timing> time_alternately(cudaStream_t stream, int kinds, int runs,
+                                     const std::function<void(int)>& enqueue) {
   std::vector<Event> marks;
-  for (int mark = 0; mark <= runs; ++mark) marks.emplace_back(cudaEventDefault);
+  for (int mark = 0; mark <= kinds * runs; ++mark) marks.emplace_back(cudaEventDefault);
   // All runs are queued before any is awaited, so that the GPU does not idle between them.
-  for (const Event& mark : marks) {
-    enqueue();
+  for (int run = 0; const Event& mark : marks) {
+    enqueue(run++ % kinds);
     mark.record(stream);
   }
   marks.back().wait();
 
-  std::vector<double> times_us;
-  for (int run = 0; run < runs; ++run) {
+  std::vector<std::vector<double>> times_us(kinds);
+  for (int run = 1; run <= kinds * runs; ++run) {
     float ms = 0;
-    check(cudaEventElapsedTime(&ms, marks[run], marks[run + 1]), "read a CUDA timer");
-    times_us.push_back(1000.0 * ms);
+    check(cudaEventElapsedTime(&ms, marks[run - 1], marks[run]), "read a CUDA timer");
+    times_us[run % kinds].push_back(1000.0 * ms);
   }
-  std::ranges::sort(times_us);
-  return {.median_us = times_us[times_us.size() / 2], .min_us = times_us.front(), .max_us = times_us.back()};
+  std::vector<Timing> timings;
+  for (std::vector<double>& times : times_us) {
+    std::ranges::sort(times);
+    timings.push_back({.median_us = times[times.size() / 2], .min_us = times.front(), .max_us = times.back()});
+  }
+  return timings;
+}
+
+Timing time_on_gpu(cudaStream_t stream, int runs, const std::function<void()>& enqueue) {
+  return time_alternately(stream, 1, runs, [&](int) { enqueue(); }).front();
 }
 
 double measure_copy_gb_per_s(cudaStream_t stream) {

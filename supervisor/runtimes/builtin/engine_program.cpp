@@ -88,7 +88,7 @@ Task<> EngineProgram::find_model() {
   model_.files.clear();
   for (const Json& file : answer.at("files")) model_.files.emplace_back(file.get<std::string>());
   model_.weights_bytes = answer.value(context_.config.engine.fp8 ? "weights_bytes_fp8" : "weights_bytes", uint64_t{0});
-  model_.page_bytes = answer.at("page_bytes");
+  model_.page_bytes = answer.at(context_.config.engine.fp8_kv ? "page_bytes_fp8" : "page_bytes");
   model_.page_tokens = answer.at("page_tokens");
   model_.max_context = answer.at("max_context");
 }
@@ -118,6 +118,7 @@ EngineSetup EngineProgram::make_setup(const Place& place) const {
       .kv_shares = std::max<int32_t>(1, std::ranges::count_if(context_.host.config.workers, sizes_itself)),
       .max_json_depth = context_.host.config.limits.max_json_depth,
       .fp8 = engine.fp8,
+      .fp8_kv = engine.fp8_kv,
       .decode_sms = engine.decode_sms,
   };
 }
@@ -131,6 +132,7 @@ Identity EngineProgram::identity() const {
   identity["max_step_tokens"] = std::to_string(setup.max_step_tokens);
   identity["max_json_depth"] = std::to_string(setup.max_json_depth);
   if (setup.fp8) identity["quantize"] = "fp8";
+  if (setup.fp8_kv) identity["quantize_kv"] = "fp8";
   if (setup.decode_sms != 0) identity["decode_sms"] = std::to_string(setup.decode_sms);
   if (!context_.config.engine.tuning.empty()) identity["tuning"] = context_.config.engine.tuning;
   identity["engine"] = own_program("stoker-worker");

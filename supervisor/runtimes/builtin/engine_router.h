@@ -29,7 +29,10 @@ class EngineRouter : public Router {
   class HttpClient;
 
   // The same for two versions that would give a request the same tokens.
-  std::string model_key() const { return context_.files_digest + (context_.config.engine.fp8 ? " fp8" : ""); }
+  std::string model_key() const {
+    const EngineConfig& engine = context_.config.engine;
+    return context_.files_digest + (engine.fp8 ? " fp8" : "") + (engine.fp8_kv ? " fp8_kv" : "");
+  }
   RequestId take_over(const Json& journal, HttpClient& client);
 
   WorkerContext& context_;

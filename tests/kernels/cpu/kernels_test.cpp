@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/quantize.h"
 #include "kernels/reference/layers.h"
+#include "tests/kernels/kv_cache.h"
 
 namespace stoker::cpu {
 namespace {
@@ -17,7 +18,7 @@ constexpr float kEpsilon = 1e-5F;
 constexpr Bf16 kNan{0xffff};
 
 // Every instruction set that this processor has is tested.
-class CpuKernels : public testing::TestWithParam<const Routines*> {
+class CpuKernels : public ::testing::TestWithParam<const Routines*> {
  protected:
   std::vector<float> floats(int count, float deviation = 1) {
     std::normal_distribution<float> normal(0, deviation);
@@ -38,7 +39,7 @@ class CpuKernels : public testing::TestWithParam<const Routines*> {
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): runs must repeat
 };
 
-INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(usable_routines()),
+INSTANTIATE_TEST_SUITE_P(, CpuKernels, ::testing::ValuesIn(usable_routines()),
                          [](const auto& test) { return test.param->name; });
 
 TEST_P(CpuKernels, MatmulMatchesTheReferenceAtEveryRaggedEdge) {
@@ -208,6 +209,16 @@ TEST_P(CpuKernels, AttentionMatchesTheReferenceAndIgnoresSlotsPastTheEnd) {
                          output.data());
       const std::vector<float> queries = left_columns(qkv, width, heads * head_dim);
       expect_near(output, reference::attention(queries, heads, position, cache, kv, window), 2e-6 * deviation);
+
+      KvLayout narrow = layout;
+      narrow.fp8 = true;
+      std::vector<std::byte> fp8 = testing::as_cache(kv, narrow);
+      kernels_.attention(qkv.data(), places_from(position, kRows, pages),
+                         {.kv = fp8.data(), .layout = narrow, .layer = 1, .heads = heads, .window = window},
+                         output.data());
+      expect_near(output,
+                  reference::attention(queries, heads, position, cache, testing::from_cache(fp8, narrow), window),
+                  2e-6 * deviation);
     }
   }
 }

@@ -29,7 +29,8 @@ struct Problem {
         gate_up(room * shape.columns),
         fp8_input(room, shape.inner),
         fp8_weights(shape.columns, shape.inner),
-        projector({normed_input.data(), gate_up.data(), {fp8_input.values.data(), fp8_input.scales.data()}}),
+        projector(
+            {normed_input.data(), gate_up.data(), {fp8_input.values.data(), fp8_input.scales.data()}, parts.data()}),
         projection{.shape = shape,
                    .input = input.device.data(),
                    .norm = normed ? RmsNorm{norm.device.data(), kEpsilon} : RmsNorm{},
@@ -114,6 +115,7 @@ struct Problem {
   testing::Tensor before;  // what the output holds
   DeviceBuffer<Bf16> normed_input;
   DeviceBuffer<Bf16> gate_up;
+  DeviceBuffer<Bf16> parts{kLargePartValues};
   testing::Fp8Buffer fp8_input;
   testing::Fp8Buffer fp8_weights;
   Stream stream;

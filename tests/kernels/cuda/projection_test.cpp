@@ -1,7 +1,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "kernels/cuda/gemm/large_gemm.h"
@@ -11,6 +10,7 @@
 #include "kernels/reference/layers.h"
 #include "tests/kernels/cuda/problem.h"
 #include "tests/kernels/cuda/tensors.h"
+#include "tests/kernels/kv_cache.h"
 
 namespace stoker::cuda {
 namespace {
@@ -23,6 +23,7 @@ using testing::Tensor;
 constexpr double kBf16Error = 6e-3;  // a rounding to bf16 gives 1.7e-3, and the longest chain has three
 // A few activations may round to another FP8 value than the reference's. Not rounding them at all would give 2.6e-2.
 constexpr double kFp8Error = 1.3e-2;
+constexpr double kFp8CacheError = 3.3e-2;  // against values that were not rounded; cutting bits off would give 5e-2
 
 class ProjectionTest : public testing::GpuTest, public ::testing::WithParamInterface<int> {
  protected:
@@ -77,11 +78,11 @@ DeviceBuffer<float2> rotations_from(int position, int rows, const std::vector<fl
   return rotations;
 }
 
-void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool with_norms, bool fp8) {
+void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool with_norms, bool fp8, bool fp8_kv) {
   SCOPED_TRACE(inner);
   constexpr int kHeads = 3;
   constexpr int kPosition = 2000 * KvLayout::kPageTokens - 2;  // large angles, and rows on several pages
-  const KvLayout layout{.layers = 2, .kv_heads = 2, .head_dim = head_dim};
+  const KvLayout layout{.layers = 2, .kv_heads = 2, .head_dim = head_dim, .fp8 = fp8_kv};
   Problem problem({(kHeads + 2 * layout.kv_heads) * head_dim, inner, Finish::kRope, rows, fp8}, true);
   const double tolerance = fp8 ? kFp8Error : kBf16Error;
   const Tensor bias(problem.shape.columns, 5);
@@ -97,8 +98,8 @@ void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool wit
   if (with_bias) params.bias = bias.host;
   if (with_norms) params.q_norm = q_norm.host;
   if (with_norms) params.k_norm = k_norm.host;
-  const std::vector<Bf16> empty_cache(page_count * layout.page_elements());
-  std::vector<Bf16> expected_cache = empty_cache;
+  const std::vector<std::byte> empty_cache(page_count * layout.page_bytes());
+  std::vector<Bf16> expected_cache(page_count * layout.page_elements());
   const std::vector<float> queries =
       reference::rope_and_store(problem.products, kPosition, params, {layout, 1, pages}, expected_cache);
 
@@ -119,17 +120,19 @@ void check_rope_over(int inner, int rows, int head_dim, bool with_bias, bool wit
                                .q_norm = {with_norms ? q_norm.device.data() : nullptr, Problem::kEpsilon},
                                .k_norm = {with_norms ? k_norm.device.data() : nullptr, Problem::kEpsilon}};
     problem.run(method, 0);
-    EXPECT_EQ(std::memcmp(to_host(cache).data(), empty_cache.data(), cache.bytes()), 0) << "a padding row wrote KV";
+    EXPECT_TRUE(to_host(cache) == empty_cache) << "a padding row wrote KV";
     problem.projection.rope.slots = real_slots.data();
     EXPECT_LT(relative_error(problem.run(method, kHeads * head_dim), queries), tolerance) << format_method(method);
-    EXPECT_LT(relative_error(to_host(cache), expected_cache), tolerance) << format_method(method);
+    EXPECT_LT(relative_error(testing::from_cache(to_host(cache), layout), expected_cache),
+              fp8_kv ? kFp8CacheError : tolerance)
+        << format_method(method);
   }
 }
 
 // Over an inner size with a ragged end, and one that the medium GEMM takes too.
 void check_rope(int rows, int head_dim, bool with_bias, bool with_norms, bool fp8 = false) {
   for (const int inner : {fp8 ? 1040 : 136, fp8 ? 1152 : 192}) {
-    check_rope_over(inner, rows, head_dim, with_bias, with_norms, fp8);
+    for (const bool fp8_kv : {false, true}) check_rope_over(inner, rows, head_dim, with_bias, with_norms, fp8, fp8_kv);
   }
 }
 
@@ -311,10 +314,21 @@ TEST_P(LargeTest, SwiGluAfterANorm) {
 
 TEST_P(LargeTest, RopeInFp8) { check_rope(std::min(rows(), 300), 64, true, false, true); }
 
+TEST_P(LargeTest, SplitsTheStepsUnequallyWhereTilesAreFew) {
+  for (const bool fp8 : {false, true}) {
+    for (const Finish finish : {Finish::kStore, Finish::kAdd}) {
+      const Problem problem({272, 2192, finish, std::min(rows(), 1100), fp8}, false);
+      const std::vector<LargeVariant> all = large_variants(problem.shape);
+      EXPECT_GT(all.back().splits, 1);
+      problem.expect(finish == Finish::kAdd ? problem.sums() : problem.products, kBf16Error, {all.begin(), all.end()});
+    }
+  }
+}
+
 TEST_P(LargeTest, TheTunerAcceptsLongSumsInFp8) {
   const Problem problem({16, 14336, Finish::kAdd, row_bucket(std::min(rows(), 512)), true}, false);
   Tuner tuner(problem.projector, problem.stream);
-  for (const Method& method : variants()) {
+  for (const LargeVariant method : large_variants(problem.shape)) {
     EXPECT_TRUE(tuner.time_if_right_us({&problem.projection, 1}, method)) << format_method(method);
   }
 }
@@ -322,11 +336,40 @@ TEST_P(LargeTest, TheTunerAcceptsLongSumsInFp8) {
 TEST_P(LargeTest, RefusesWhatItCannotRun) {
   const Problem problem({256, 64, Finish::kStore, rows()}, false);
   EXPECT_FALSE(problem.projector.supports(problem.shape, LargeVariant{160}));
+  EXPECT_FALSE(problem.projector.supports(problem.shape, LargeVariant{128, 2}));
   for (const ProjectionShape& other : {ProjectionShape{260, 64, Finish::kStore, rows()},
                                        {264, 64, Finish::kSwiGlu, rows()},
                                        {256, 64, Finish::kStoreFloat, rows()},
                                        {256, 64, Finish::kStore, 128}}) {
     EXPECT_TRUE(large_variants(other).empty()) << shape_name(other);
+  }
+}
+
+// The input lacks some parts with scales, as the projection before may leave it. The widest does not fit the registers.
+TEST_P(ProjectionTest, AddsAnAddendToItsInputFirst) {
+  for (const auto& [inner, count, fp8] :
+       {std::tuple{1152, 1, false}, {1152, 3, true}, {16400, 4, false}, {16400, 2, true}}) {
+    if (fp8 && current_gpu().compute_capability != 90) continue;
+    Problem problem({64, inner, Finish::kStore, rows(), fp8}, true);
+    const Tensor parts(count * rows() * inner, 8, 0.1F);
+    const std::vector<float> row_scales = reference::to_floats(testing::random_bf16(rows(), 9));
+    const std::vector<float> column_scales = reference::to_floats(testing::random_bf16(inner, 10));
+    const auto scales = std::pair(to_device(row_scales), to_device(column_scales));
+    problem.projection.addend = {parts.device.data(), count, scales.first.data(), scales.second.data()};
+
+    std::vector<float> sums = reference::to_floats(std::span(problem.input.host).first(rows() * inner));
+    for (size_t i = 0; i < parts.host.size(); ++i) {
+      sums[i % sums.size()] += to_float(parts.host[i]) * row_scales[i / inner % rows()] * column_scales[i % inner];
+    }
+    const std::vector<float> normed =
+        reference::rms_norm(reference::to_floats(reference::to_bf16s(sums)), problem.norm.host, Problem::kEpsilon);
+    const std::vector<float> expected =
+        (fp8 ? reference::fp8_matmul : reference::matmul)(normed, problem.weights.host, inner);
+    for (const Method& method : problem.methods()) {
+      copy_and_wait(problem.input.device.data(), problem.input.host.data(), problem.input.device.bytes());
+      problem.expect(expected, fp8 ? kFp8Error : kBf16Error, {method});
+      EXPECT_LT(relative_error(to_host(problem.input.device.data(), sums.size()), sums), kBf16Error);
+    }
   }
 }
 

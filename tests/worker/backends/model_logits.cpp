@@ -1,4 +1,4 @@
-// model_logits FOLDER DEVICE bf16|fp8
+// model_logits FOLDER DEVICE bf16|fp8|fp8-kv
 //
 // Loads a model once, and makes one run for each line of standard input:
 //
@@ -149,8 +149,9 @@ class LoadedModel {
 int main(int argc, char** argv) {
   using namespace stoker;
   try {
-    if (argc != 4) fail_input("usage: model_logits FOLDER DEVICE bf16|fp8");
-    LoadedModel model(read_model(argv[1], std::string_view(argv[3]) == "fp8"), argv[2]);
+    if (argc != 4) fail_input("usage: model_logits FOLDER DEVICE bf16|fp8|fp8-kv");
+    const std::string_view precision = argv[3];
+    LoadedModel model(read_model(argv[1], precision == "fp8", precision == "fp8-kv"), argv[2]);
     for (std::string line; std::getline(std::cin, line);) {
       for (const Copy& copy : model.logits(parse_run(line))) {
         write_all(STDOUT_FILENO,

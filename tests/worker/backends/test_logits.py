@@ -1,5 +1,5 @@
 """Whole-model logits against transformers in float32. The yardstick is the error that transformers makes in bf16,
-or for FP8 the error that it makes when its projections are rounded to FP8.
+or for FP8 the error that it makes when its projections, or its keys and values, are rounded to FP8.
 """
 
 import copy
@@ -32,19 +32,19 @@ class Run:
         return list(range(self.prompt - 1, self.prompt + DECODED))
 
 
-def model_logits(folder, device, fp8, lines):
+def model_logits(folder, device, precision, lines):
     script = "".join(" ".join(map(str, line)) + "\n" for line in lines)
-    command = [TEST_BIN / "model_logits", folder, device, "fp8" if fp8 else "bf16"]
+    command = [TEST_BIN / "model_logits", folder, device, precision]
     result = subprocess.run(command, input=script.encode(), capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     return np.frombuffer(result.stdout, np.float32)
 
 
-def our_logits(folder, device, tokens, runs, fp8):
+def our_logits(folder, device, tokens, runs, precision):
     """For each run, [copy][position][vocab]."""
     lines = [[run.chunk, run.copies, run.prompt, run.zeroed, *tokens[: run.prompt + DECODED]] for run in runs]
     copies = np.cumsum([run.copies for run in runs])
-    return np.split(model_logits(folder, device, fp8, lines).reshape(copies[-1], DECODED + 1, -1), copies[:-1])
+    return np.split(model_logits(folder, device, precision, lines).reshape(copies[-1], DECODED + 1, -1), copies[:-1])
 
 
 def fp8_product(rows, weight, bias=None):
@@ -74,29 +74,39 @@ def fp8_experts(module, inputs, output):
     return total.to(output.dtype)
 
 
-def reference_logits(folder, device, tokens, positions, fp8):
+def reference_logits(folder, device, tokens, positions, precision):
     """By position, in bf16 or FP8 and in float32, with the same weights."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    class Fp8Cache(DynamicCache):
+        def update(self, keys, values, *rest, **named):
+            rounded = (each.to(torch.float8_e4m3fn).to(each.dtype) for each in (keys, values))
+            return super().update(*rounded, *rest, **named)
 
     torch.set_num_threads(1)  # its threads spin, which is slow on cores that other tests share
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, experts_implementation="eager").to(
         device
     )
 
-    def forward():
+    def forward(cache=None):
         kept = torch.tensor(positions, device=device)
         with torch.no_grad():
-            logits = model(torch.tensor([tokens], device=device), logits_to_keep=kept, use_cache=False).logits
+            logits = model(
+                torch.tensor([tokens], device=device),
+                logits_to_keep=kept,
+                past_key_values=cache,
+                use_cache=cache is not None,
+            ).logits
         return dict(zip(positions, logits[0].float().cpu().numpy(), strict=True))
 
     hooks = [
         module.register_forward_hook(hook)
         for name, module in model.named_modules()
         for ending, hook in (("_proj", fp8_linear), (".experts", fp8_experts))
-        if fp8 and name.endswith(ending)
+        if precision == "fp8" and name.endswith(ending)
     ]
-    rounded = forward()
+    rounded = forward(Fp8Cache() if precision == "fp8-kv" else None)
     for hook in hooks:
         hook.remove()
     model.float()
@@ -111,15 +121,15 @@ def worst_error(logits, exact):
     return np.sqrt(np.mean((logits - exact) ** 2, axis=-1)).max()
 
 
-def check_logits(folder, device, tokens, zeroed_tensors, fp8=False, reference=None):
+def check_logits(folder, device, tokens, zeroed_tensors, precision="bf16", reference=None):
     """The intact runs come last, so they also show that the damaged ones failed by their own damage.
     `reference` is the folder for transformers, if that is another.
     """
     runs = [Run(zeroed=zeroed) for zeroed in ("page", *zeroed_tensors) if zeroed_tensors]
     runs += [Run(chunk=47, copies=3), Run(prompt=len(tokens) - DECODED)]
-    results = our_logits(folder, device, tokens, runs, fp8)
+    results = our_logits(folder, device, tokens, runs, precision)
     positions = sorted({p for run in runs for p in run.positions})
-    rounded, exact = reference_logits(reference or folder, device, tokens, positions, fp8)
+    rounded, exact = reference_logits(reference or folder, device, tokens, positions, precision)
 
     errors = {}
     for run, logits in zip(runs, results, strict=True):
@@ -231,10 +241,10 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
 def test_a_key_written_by_hand_does_what_it_does_in_transformers(tmp_path, family, settings):
     save_small_model(tmp_path, family, SMALL | (EXPERTS if family == "qwen3_moe" else {}))
     run = [[512, 1, SHORT_PROMPT, "nothing", *random_tokens(SHORT_PROMPT)]]
-    before = model_logits(tmp_path, "cpu", False, run)
+    before = model_logits(tmp_path, "cpu", "bf16", run)
     change_config(tmp_path, settings, without=("rope_parameters", "layer_types"))
     check_logits(tmp_path, "cpu", random_tokens(SHORT_PROMPT), [])
-    assert np.array_equal(model_logits(tmp_path, "cpu", False, run), before) == ("tie_word_embeddings" in settings)
+    assert np.array_equal(model_logits(tmp_path, "cpu", "bf16", run), before) == ("tie_word_embeddings" in settings)
 
 
 def test_the_language_model_of_a_gemma_that_reads_images(tmp_path):
@@ -295,7 +305,7 @@ def test_files_that_are_already_fp8(tmp_path, layout, device):
     tokens = random_tokens(SHORT_PROMPT)
     # transformers reads the other layouts only with further packages.
     check_logits(folder, device, tokens, [], reference=folder if layout == "block" else widened)
-    check_logits(folder, device, tokens, [], fp8=True, reference=widened)
+    check_logits(folder, device, tokens, [], precision="fp8", reference=widened)
 
 
 def seeded_case(shape, device, tensor, *marks):
@@ -340,7 +350,20 @@ def test_seeded_model(shape, device, zeroed):
     ],
 )
 def test_seeded_model_in_fp8(shape, device, zeroed):
-    check_logits(seeded_model(shape), device, random_tokens(LONG_PROMPT), [zeroed] if zeroed else [], fp8=True)
+    check_logits(seeded_model(shape), device, random_tokens(LONG_PROMPT), [zeroed] if zeroed else [], precision="fp8")
+
+
+@pytest.mark.parametrize(
+    ("shape", "device", "zeroed"),
+    [
+        seeded_case("tiny-qwen2", "cpu", "0.mlp.down_proj.weight"),
+        seeded_case("tiny-qwen2", "cuda:0", "0.mlp.down_proj.weight", pytest.mark.gpu),
+        seeded_case("tiny-qwen3", "cuda:0", "0.mlp.down_proj.weight", pytest.mark.gpu),
+        pytest.param("tiny-gemma3", "cuda:0", None, marks=pytest.mark.gpu),
+    ],
+)
+def test_seeded_model_with_an_fp8_cache(shape, device, zeroed):
+    check_logits(seeded_model(shape), device, random_tokens(LONG_PROMPT), [zeroed] if zeroed else [], "fp8-kv")
 
 
 def log_softmax(logits):
@@ -349,14 +372,15 @@ def log_softmax(logits):
 
 
 @pytest.mark.slow
-def test_fp8_against_bf16_on_real_text(smollm):
+@pytest.mark.parametrize("precision", ["fp8", "fp8-kv"])
+def test_fp8_against_bf16_on_real_text(smollm, precision):
     """With -s it prints the figures of docs/internals/kernels.md."""
     from tokenizers import Tokenizer
 
     text = Path(__file__).with_name("boiler_room.txt").read_text()
     tokens = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids
     run = [1, 1, 1, "nothing", *tokens[:-1]]
-    bf16, fp8 = (model_logits(smollm, "cpu", each, [run]).reshape(len(tokens) - 1, -1) for each in (False, True))
+    bf16, fp8 = (model_logits(smollm, "cpu", each, [run]).reshape(len(tokens) - 1, -1) for each in ("bf16", precision))
     exact, rounded = log_softmax(bf16), log_softmax(fp8)
 
     difference = fp8 - bf16
@@ -365,7 +389,8 @@ def test_fp8_against_bf16_on_real_text(smollm):
     divergence = (np.exp(exact) * (exact - rounded)).sum(-1).mean()
     before, after = (np.exp(-each[np.arange(len(each)), tokens[1:]].mean()) for each in (exact, rounded))
     print(
-        f"{len(bf16)} tokens: logits differ by {error:.3f} (their deviation is {np.sqrt(bf16.var(-1).mean()):.2f}), "
+        f"{precision}, {len(bf16)} tokens: logits differ by {error:.3f} "
+        f"(their deviation is {np.sqrt(bf16.var(-1).mean()):.2f}), "
         f"top-1 agreement {agreement:.1%}, KL {divergence:.4f}, perplexity {before:.2f} in bf16 and {after:.2f} in FP8"
     )
     assert 0 < divergence < 0.05

@@ -21,8 +21,9 @@ constexpr BackendLimits kLimits{.max_sequences = 4, .max_step_tokens = 32, .max_
 
 class EngineTest : public testing::Test {
  protected:
-  explicit EngineTest(bool two_lanes = false)
-      : engine(model, backend, kLimits, Backend::kMaxStepsInFlight, two_lanes ? &prefill_lane : nullptr) {}
+  explicit EngineTest(bool two_lanes = false, const BackendLimits& limits = kLimits)
+      : backend(limits),
+        engine(model, backend, limits, Backend::kMaxStepsInFlight, two_lanes ? &prefill_lane : nullptr) {}
 
   void start(uint64_t request, size_t prompt_tokens, int32_t max_tokens, std::vector<int32_t> pages,
              const std::string& more = "", int32_t computed = 0) {
@@ -40,7 +41,7 @@ class EngineTest : public testing::Test {
   }
 
   ServedModel model = byte_model::make();
-  TinyBackend backend{kLimits};
+  TinyBackend backend;
   TinyBackend prefill_lane{kLimits, &backend};
   Engine engine;
 };
@@ -64,6 +65,18 @@ TEST_F(EngineTest, NothingIsQueuedBehindAFirstTokenAndOneStepBehindLaterOnes) {
   EXPECT_EQ(backend.steps_in_flight(), 0);
   engine.advance();
   EXPECT_EQ(backend.steps_in_flight(), 1);
+}
+
+class LongStepsTest : public EngineTest {
+ protected:
+  LongStepsTest() : EngineTest(false, {.max_sequences = 4, .max_step_tokens = 512, .max_context = 512}) {}
+};
+
+TEST_F(LongStepsTest, AreFollowedAtOnceEvenIfTheyGiveAFirstToken) {
+  start(1, 300, 9, {2, 3, 4, 5, 6});
+  start(2, 300, 9, {7, 8, 9, 10, 11});
+  EXPECT_NE(engine.advance()->advances.at(0).token, -1);
+  EXPECT_EQ(backend.steps(), (Steps{{{0, 300}, {0, 212}}, {{300, 1}, {212, 88}}}));
 }
 
 TEST_F(EngineTest, PenaltiesKeepTheBatchTogether) {

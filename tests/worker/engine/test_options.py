@@ -1,4 +1,4 @@
-"""`--quantize fp8` and `--decode-sms`, through the supervisor."""
+"""`--quantize`, `--quantize-kv` and `--decode-sms`, through the supervisor."""
 
 import pytest
 from support.models import seeded_model, stoker_model
@@ -31,6 +31,13 @@ def test_fp8_has_smaller_weights_and_survives_a_snapshot(start, device):
     server, model = serve(start, device, "--quantize", "fp8")
     [weights] = [region["bytes"] for region in server.worker()["regions"] if region["name"] == "weights"]
     assert model["weights_bytes_fp8"] <= weights < model["weights_bytes"]
+    check_recovery(server)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_an_fp8_cache_holds_twice_the_tokens_and_survives_a_snapshot(start, device):
+    server, model = serve(start, device, "--quantize-kv", "fp8")
+    assert server.worker()["kv"]["pages"] == (2 * 256 << 20) // model["page_bytes"]
     check_recovery(server)
 
 

@@ -54,6 +54,7 @@ def test_describes_the_folder_and_every_file_that_the_engine_reads(folder):
         # A layer has 245,760 weights, which lose a byte each, in 1,536 rows, which gain a float.
         "weights_bytes_fp8": len(read_weights(folder)[1]) - 2 * (245_760 - 4 * 1536),
         "page_bytes": 2 * 2 * 2 * 64 * 64 * 2,  # layers, K and V, heads, tokens, head size, bf16
+        "page_bytes_fp8": 2 * 2 * 2 * 64 * 64,
         "page_tokens": 64,
         "max_context": 16384,
     }

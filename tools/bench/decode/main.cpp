@@ -56,8 +56,8 @@ void run(Options options) {
   setup.sequences = std::ranges::max(options.batches);
   const std::unique_ptr<Device> device = cuda::open_gpu(0);
   const double copy_gb_per_s = cuda::measure_copy_gb_per_s(cuda::Stream());
-  print(formatted("{}, copy {:.0f} GB/s; {} in {}, context {}", cuda::current_gpu().name, copy_gb_per_s, setup.shape,
-                  setup.fp8 ? "FP8" : "bf16", setup.context));
+  print(formatted("{}, copy {:.0f} GB/s; {} in {}, context {} in {}", cuda::current_gpu().name, copy_gb_per_s,
+                  setup.shape, setup.fp8 ? "FP8" : "bf16", setup.context, setup.fp8_kv ? "FP8" : "bf16"));
   Workload workload(*device, setup);
   warm_up(workload, *device, options.tuning_file);
 
@@ -95,6 +95,7 @@ int main(int argc, char** argv) {
   app.add_option("--top-k", options.sampling.top_k, "0 keeps all tokens")->check(CLI::NonNegativeNumber);
   app.add_option("--top-p", options.sampling.top_p, "1 keeps all tokens")->check(CLI::Range(0.0, 1.0));
   app.add_flag("--fp8", options.setup.fp8, "As with quantize = \"fp8\"");
+  app.add_flag("--fp8-kv", options.setup.fp8_kv, "As with quantize_kv = \"fp8\"");
   app.add_option("--decode-sms", options.setup.decode_sms, "As the worker's key")->check(CLI::NonNegativeNumber);
   CLI::Option* long_prompt = app.add_option("--long-prompt", options.setup.long_prompt,
                                             "Also time the token gaps while prompts this long arrive")

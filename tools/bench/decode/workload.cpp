@@ -88,6 +88,7 @@ const std::map<std::string, Architecture>& shapes() {
 Architecture architecture_of(const WorkloadSetup& setup) {
   Architecture model = shapes().at(setup.shape);
   model.fp8 = setup.fp8;
+  model.fp8_kv = setup.fp8_kv;
   model.norm_epsilon = 1e-5F;
   Rope& rope = model.ropes.emplace_back();
   for (int i = 0; i < model.head_dim / 2; ++i) {
@@ -123,6 +124,15 @@ void fill_weights(const Architecture& model, std::byte* weights, cudaStream_t st
                    stream);
   }
   cuda::check(cudaStreamSynchronize(stream), "make random weights");
+}
+
+void fill_pages(const KvLayout& layout, int64_t pages, std::byte* kv, cudaStream_t stream) {
+  if (layout.fp8) {
+    cuda::fill_random(reinterpret_cast<Fp8*>(kv), pages * layout.page_elements(), 1, stream);
+  } else {
+    cuda::fill_random(reinterpret_cast<Bf16*>(kv), pages * layout.page_elements(), 1, stream);
+  }
+  cuda::check(cudaStreamSynchronize(stream), "make a random KV cache");
 }
 
 cuda::Timing time_steps(Backend& backend, std::span<const BatchEntry> first, std::span<const BatchEntry> repeated,
@@ -163,8 +173,7 @@ Workload::Workload(Device& device, const WorkloadSetup& setup)
   std::iota(tokens_.begin(), tokens_.end(), 0);
   const cuda::Stream stream;
   fill_weights(architecture_, weights_.data(), stream);
-  cuda::fill_random(reinterpret_cast<Bf16*>(kv_.data()), kv_.size() / sizeof(Bf16), 1, stream);
-  stream.wait();
+  fill_pages(architecture_.kv_layout(), std::ssize(pages_), kv_.data(), stream);
 }
 
 std::string Workload::warm_up(const std::string& tuning) {
@@ -218,7 +227,7 @@ uint64_t Workload::kv_bytes(int sequences) const {
   const uint64_t sliding = architecture_.sliding_layers.size();
   const uint64_t tokens =
       (architecture_.layers - sliding) * setup_.context + sliding * std::min(setup_.context, architecture_.window);
-  return tokens * 2 * architecture_.kv_size() * sizeof(Bf16) * sequences;
+  return tokens * 2 * architecture_.kv_size() * architecture_.kv_layout().element_bytes() * sequences;
 }
 
 std::span<const int32_t> Workload::pages(int sequence) const {

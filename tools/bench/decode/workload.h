@@ -18,6 +18,7 @@ std::vector<std::string> shape_names();
 struct WorkloadSetup {
   std::string shape = "llama-3.1-8b";
   bool fp8 = false;
+  bool fp8_kv = false;
   int decode_sms = 0;
   int sequences = 1;
   int context = 1024;   // tokens of each sequence

@@ -56,7 +56,7 @@ class Batch {
         qkv_(random_values(shape.rows() * shape.qkv_elements(), 2)),
         output_(poisoned_values(shape.rows() * shape.row_elements())),
         attention_({layout_, kv_.data(), static_cast<int32_t>(pages_.size())}, kHeads),
-        split_(attention_.split_keys(
+        plan_(attention_.plan_prefill(
             std::vector<attention::PrefillSequence>(shape.sequences, {shape.queries, shape.length}),
             workspace_.data())) {}
 
@@ -69,7 +69,7 @@ class Batch {
                                .page_table = table_.data(),
                                .page_table_stride = shape_.sequence_pages()};
     if (shape_.queries == 1) return attention_.decode(batch, layer, stream);
-    attention_.prefill(batch, starts_.data(), shape_.rows(), layer, stream, split_);
+    attention_.prefill(batch, starts_.data(), shape_.rows(), layer, plan_, stream);
   }
 
   std::vector<float> actual(int row) const { return floats_at(output_.data() + row * shape_.row_elements()); }
@@ -104,7 +104,7 @@ class Batch {
   cuda::DeviceBuffer<Bf16> output_;
   cuda::DeviceBuffer<std::byte> workspace_{attention::kSplitWorkspaceBytes};
   PagedAttention attention_;
-  attention::KeySplit split_;
+  std::vector<PrefillGroup> plan_;
 };
 
 Result measure(const Shape& shape, const cuda::Stream& stream) {

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "base/format.h"
+#include "kernels/cuda/gemm/large_gemm.h"
 #include "kernels/cuda/gemm/projector.h"
 #include "kernels/cuda/gemm/tuner.h"
 #include "kernels/reference/layers.h"
@@ -82,7 +83,8 @@ class GemmBench {
 
  private:
   const cuda::Stream& stream_;
-  cuda::Projector projector_{cuda::Projector::Scratch{}};
+  cuda::DeviceBuffer<Bf16> parts_{cuda::kLargePartValues};
+  cuda::Projector projector_{{.parts = parts_.data()}};
   cuda::Tuner tuner_{projector_, stream_};
 };
 

@@ -1,6 +1,7 @@
 #include "tools/bench/service/alone_rows.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "supervisor/http/client.h"
 #include "tools/bench/service/bare.h"
@@ -8,6 +9,9 @@
 
 namespace stoker::bench {
 namespace {
+
+constexpr int kComparedPrompts = 100;
+constexpr int kComparedPromptTokens = 32;
 
 std::string label_of(const Load& load) {
   return formatted("{} x {} in, {} out", load.streams, load.prompt_tokens, load.output_tokens);
@@ -37,11 +41,26 @@ Task<std::vector<double>> measure_loads(Lab& lab, uint16_t port, std::string who
   co_return medians;
 }
 
+// Two programs round differently, so near ties go either way. With another model, hardly any token would be equal.
+void compare_first_tokens(const std::vector<Answer>& ours, const std::vector<Answer>& theirs, Row& row) {
+  constexpr double kLeastPercent = 20;
+  if (theirs.front().tokens.empty())
+    return log_warning("the other server gives no token ids, so they are not compared");
+  double equal = 0;
+  for (size_t i = 0; i < ours.size(); ++i) equal += ours[i].tokens == theirs[i].tokens ? 1 : 0;
+  const double percent = 100 * equal / static_cast<double>(ours.size());
+  row.add("equal first tokens", {"%", true}, percent);
+  if (percent < kLeastPercent) row.mark_failed("the two servers answer differently; is it the same model?");
+}
+
 Task<> measure_alone(Lab& lab, Row& row) {
   const Subject& plain = lab.plain_subject();
   const bool same_program = plain.name == lab.subject().name;
   if (!same_program) row.title += ", of " + one_line(plain.name);
   const Server& server = *co_await lab.settled_server();  // which also warms the program's caches
+  const bool compares = !same_program && lab.subject().model;
+  const std::vector<Ask> compared = lab.new_asks(compares ? kComparedPrompts : 0, kComparedPromptTokens, 1);
+  const std::vector<Answer> our_answers = co_await complete_all(server.port(), compared, lab.long_deadline());
   std::vector<double> ours;
   if (lab.subject().streams()) ours = co_await measure_loads(lab, server.port(), "under Stoker", row);
   const Reply before = co_await probe(lab.subject(), server.port(), lab.long_deadline());
@@ -53,6 +72,10 @@ Task<> measure_alone(Lab& lab, Row& row) {
   row.add(kFirstToken, kMilliseconds, ms_since(began));
   const Reply reply = co_await alone.probe();
   if (same_program) require_same(reply, before);
+  if (compares) {
+    const std::vector<Answer> answers = co_await complete_all(alone.port(), compared, lab.long_deadline());
+    compare_first_tokens(our_answers, answers, row);
+  }
   if (!ours.empty()) {
     const std::vector<double> theirs = co_await measure_loads(lab, alone.port(), "alone", row);
     for (size_t i = 0; i < ours.size(); ++i)

@@ -56,6 +56,7 @@ Task<> BareEngine::warm_up() {
                    .max_json_depth = Limits().max_json_depth,
                    .tuning = read_if_present(engine.tuning.empty() ? lab_.state().tuning(kWorkerName) : engine.tuning),
                    .fp8 = engine.fp8,
+                   .fp8_kv = engine.fp8_kv,
                    .decode_sms = engine.decode_sms});
   co_await probe();
 }

@@ -56,6 +56,7 @@ CLI::App& add_benchmark(CLI::App& app, const std::string& name, const std::strin
       ->allow_extra_args(false);
   command.add_option("--device", options.device, "auto, cpu or cuda:N");
   command.add_option("--quantize", options.quantize, "fp8, or none");
+  command.add_option("--quantize-kv", options.quantize_kv, "The same for the KV cache");
   command.add_option("--tuning", options.tuning, "A file that `stoker tune` wrote");
   command.add_option("--decode-sms", options.decode_sms, "Multiprocessors of the GPU to keep for decoding");
   command.add_option("--max-step-tokens", options.max_step_tokens, "Tokens in a step; longer prompts go in chunks");

@@ -34,6 +34,7 @@ struct Options {
   std::vector<std::string> command;
   std::string device;
   std::string quantize;
+  std::string quantize_kv;
   std::string tuning;
   std::optional<int> decode_sms;
   std::optional<int> max_step_tokens;

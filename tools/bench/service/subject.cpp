@@ -93,11 +93,12 @@ Source from_flags(const Options& options) {
 void add_engine_flags(const Options& options, Keys& keys) {
   Keys given;
   if (!options.quantize.empty()) given["quantize"] = toml_text(options.quantize);
+  if (!options.quantize_kv.empty()) given["quantize_kv"] = toml_text(options.quantize_kv);
   if (!options.tuning.empty()) given["tuning"] = toml_text(expand_path(options.tuning, fs::current_path()));
   if (options.decode_sms) given["decode_sms"] = std::to_string(*options.decode_sms);
   if (options.max_step_tokens) given["max_step_tokens"] = std::to_string(*options.max_step_tokens);
   if (!given.empty() && keys.contains("command")) {
-    fail_input("--quantize, --tuning, --decode-sms and --max-step-tokens are for the built-in engine");
+    fail_input("--quantize, --quantize-kv, --tuning, --decode-sms and --max-step-tokens are for the built-in engine");
   }
   for (const auto& [key, value] : given) keys[key] = value;
 }
@@ -209,6 +210,7 @@ Task<Subject> find_subject(const Options& options, std::string worker_name) {
     subject.name = subject.worker.engine.model;
     subject.model = co_await find_model(subject.name, source.folder);
     subject.model->architecture.fp8 = subject.worker.engine.fp8;
+    subject.model->architecture.fp8_kv = subject.worker.engine.fp8_kv;
     subject.keys["model"] = toml_text(subject.model->folder);
   }
   subject.gpu = co_await find_gpu(subject.worker);

@@ -131,7 +131,7 @@ class CpuDecoder::Step {
   float* angles(int64_t rope) const { return buffers_.angles + rope * rows_ * model_.head_dim; }
 
   cpu::AttentionLayer attention_layer(int layer) const {
-    return {.kv = reinterpret_cast<Bf16*>(memory_.kv),
+    return {.kv = memory_.kv,
             .layout = model_.kv_layout(),
             .layer = layer,
             .heads = model_.heads,

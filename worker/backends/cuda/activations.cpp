@@ -1,6 +1,8 @@
 #include "worker/backends/cuda/activations.h"
 
+#include "base/units.h"
 #include "kernels/cuda/attention/key_split.h"
+#include "kernels/cuda/gemm/large_gemm.h"
 #include "worker/backends/cuda/carver.h"
 
 namespace stoker::cuda {
@@ -30,6 +32,7 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   hidden = common.take<Bf16>(rows * architecture.hidden);
   selected = common.take<Bf16>(sequences * architecture.hidden);
   normed = common.take<Bf16>(rows * architecture.hidden);
+  parts = common.take<Bf16>(kLargePartValues);
   for (size_t rope = 0; rope < architecture.ropes.size(); ++rope) {
     rotations.at(rope) = common.take<float2>(rows * architecture.head_dim / 2);
   }
@@ -49,6 +52,12 @@ Activations::Activations(std::byte* block, const Architecture& architecture, con
   qkv = attention.take<Bf16>(rows * architecture.qkv_size());
   attended = attention.take<Bf16>(rows * architecture.q_size());
   split_workspace = attention.take<std::byte>(attention::kSplitWorkspaceBytes);
+  if (architecture.fp8_kv) {
+    // The longest sequence, or all of a step's prompts if they are new and of about equal length.
+    widened_pages = static_cast<int32_t>(
+        divide_up(std::max(limits.max_context, 4 * limits.max_step_tokens), KvLayout::kPageTokens));
+    widened = attention.take<Bf16>(widened_pages * architecture.kv_layout().widened().page_elements());
+  }
 
   Carver mlp = common;
   gate_up = of_experts =

@@ -17,12 +17,15 @@ struct Activations {
   Bf16* selected;                      // the rows of it that are sampled
   Bf16* normed;                        // for the Projector, and for a branch's output before its norm
   Fp8Rows quantized;                   // for the Projector
+  Bf16* parts;                         // likewise
   std::array<float2*, 2> rotations{};  // for each RoPE
   Routing routing;
   uint32_t* masks;  // for the Sampler
   Bf16* qkv;
   Bf16* attended;
   std::byte* split_workspace;
+  Bf16* widened = nullptr;  // for prefill from an FP8 cache
+  int32_t widened_pages = 0;
   Bf16* gate_up;  // for the Projector
   Bf16* activated;
   Bf16* of_experts;  // a row for each choice, in the place of `gate_up`

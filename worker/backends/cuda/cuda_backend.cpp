@@ -140,9 +140,7 @@ class CudaBackend final : public Backend {
   void enqueue(std::span<const BatchEntry> batch, const Flight& flight) {
     const StepShape shape = StepShape::of(batch);
     const StepArrays arrays = device_arrays(shape);
-    const size_t bytes =
-        write_step(batch, shape, {flight.block.data(), shape, limits_.max_context}, flight.adjustments.data());
-    copy_to_device(block_.data(), flight.block.data(), bytes);
+    copy_step(batch, shape, flight);
 
     const auto sample = [&](int first, int count, int32_t* tokens) {
       sampler_.sample({.rows = count,
@@ -172,6 +170,19 @@ class CudaBackend final : public Backend {
     decoder_->project_logits(shape.keeps_only_samples() ? nullptr : arrays.sample_rows, shape.samples, stream_);
     copy_masks(batch, flight);
     sample(0, shape.samples, sampled_.data());
+  }
+
+  // The page table has room for the longest context in each row, which would be megabytes to copy.
+  void copy_step(std::span<const BatchEntry> batch, const StepShape& shape, const Flight& flight) const {
+    const StepArrays host(flight.block.data(), shape, limits_.max_context);
+    const size_t width = sizeof(int32_t) * write_step(batch, shape, host, flight.adjustments.data());
+    const size_t table = reinterpret_cast<std::byte*>(host.page_table) - flight.block.data();
+    copy_to_device(block_.data(), flight.block.data(), table + width);
+    if (batch.size() == 1) return;
+    const size_t pitch = sizeof(int32_t) * host.page_table_stride;
+    check(cudaMemcpy2DAsync(block_.data() + table + pitch, pitch, flight.block.data() + table + pitch, pitch, width,
+                            batch.size() - 1, cudaMemcpyHostToDevice, stream_),
+          "start a step");
   }
 
   void copy_masks(std::span<const BatchEntry> batch, const Flight& flight) const {
@@ -223,6 +234,18 @@ class CudaBackend final : public Backend {
   bool has_logits_ = false;
 };
 
+// No other generation has cuBLASLt kernels with a scale for each row and each column, and the code that the others run
+// has no instruction to widen FP8.
+void require_fp8(std::string_view key) {
+  if (const int generation = current_gpu().compute_capability; generation != 90) {
+    fail_input("cannot run FP8 on the {}: it has compute capability {}.{}, and FP8 needs 9.0 (H100, H200); remove `{}`",
+               current_gpu().name, generation / 10, generation % 10, key);
+  }
+  if (loaded_generation() < 90) {
+    fail_input("cannot run FP8: this Stoker was built without code for the {}; remove `{}`", current_gpu().name, key);
+  }
+}
+
 }  // namespace
 
 void check_architecture(const Architecture& architecture) {
@@ -239,16 +262,9 @@ void check_architecture(const Architecture& architecture) {
     }
   };
   require_multiples_of(8, "on a GPU", "use the device cpu");
+  if (architecture.fp8_kv) require_fp8("quantize_kv");
   if (!architecture.fp8) return;
-  // No other generation has cuBLASLt kernels with a scale for each row and each column.
-  if (const int generation = current_gpu().compute_capability; generation != 90) {
-    fail_input(
-        "cannot run FP8 on the {}: it has compute capability {}.{}, and FP8 needs 9.0 (H100, H200); remove `quantize`",
-        current_gpu().name, generation / 10, generation % 10);
-  }
-  if (loaded_generation() < 90) {
-    fail_input("cannot run FP8: this Stoker was built without code for the {}; remove `quantize`", current_gpu().name);
-  }
+  require_fp8("quantize");
   require_multiples_of(16, "in FP8 on a GPU", "remove `quantize`");
 }
 

@@ -11,7 +11,7 @@ namespace stoker::cuda {
 
 // Enqueues the operations of one step.
 struct Decoder::Step {
-  void operator()(const ProjectQkv& operation) const { run(projections.of(operation, rows, arrays.slots)); }
+  void operator()(const ProjectQkv& operation) { run(projections.of(operation, rows, arrays.slots)); }
 
   void operator()(const Attend& operation) {
     // The sequences from `first` on, where each one before has one row.
@@ -27,7 +27,7 @@ struct Decoder::Step {
     };
     decoder.attention_.decode(batch(0, shape.decodes), operation.layer, stream);
     decoder.attention_.prefill(batch(shape.decodes, shape.prefills), arrays.query_starts, shape.rows - shape.decodes,
-                               operation.layer, stream, split);
+                               operation.layer, plan, stream);
     if (operation.layer + 1 < model.layers || !shape.keeps_only_samples()) return;
     rows = shape.samples;
     if (rows == 0) return;
@@ -41,7 +41,7 @@ struct Decoder::Step {
     check(cudaMemcpyAsync(values, room, sizeof(Bf16) * rows * width, cudaMemcpyDeviceToDevice, stream), "copy rows");
   }
 
-  void operator()(const ProjectGated& operation) const {
+  void operator()(const ProjectGated& operation) {
     const Projection projection = projections.of(operation, rows);
     run(projection);
     // In FP8, an activation that is not fused is part of quantising the next projection's input.
@@ -50,14 +50,14 @@ struct Decoder::Step {
     }
   }
 
-  void operator()(const AddProjection& operation) const {
+  void operator()(const AddProjection& operation) {
     run(projections.of(operation, rows));
     if (!operation.output_norm) return;
     add_rms_norm(activations.normed, rows, model.hidden, projections.norm(operation.output_norm), activations.hidden,
                  stream);
   }
 
-  void operator()(const MixExperts& operation) const {
+  void operator()(const MixExperts& operation) {
     const auto [router, gate_up, down] = projections.of(operation, rows);
     run(router);
     route(activations.routing, rows, stream);
@@ -66,7 +66,15 @@ struct Decoder::Step {
     add_experts(activations.routing, activations.of_experts, rows, model.hidden, activations.hidden, stream);
   }
 
-  void run(const Projection& projection) const { decoder.run(projection, stream); }
+  // Whatever adds to the residual stream is followed by a projection of its norm, or by finish().
+  void run(Projection projection) {
+    projection.addend = unadded;
+    unadded = decoder.projector_.start(projection, decoder.method_for(projection.shape), stream);
+  }
+
+  void finish() const {
+    if (unadded.count > 0) finish_parts(unadded, rows, model.hidden, /*add=*/true, activations.hidden, stream);
+  }
 
   const Decoder& decoder;
   const StepShape& shape;
@@ -76,15 +84,17 @@ struct Decoder::Step {
   const Architecture& model = decoder.architecture_;
   const Projections& projections = decoder.projections_;
   const Activations& activations = decoder.activations_;
-  attention::KeySplit split = decoder.attention_.split_keys(shape.prefill_sizes, activations.split_workspace);
+  std::vector<PrefillGroup> plan = decoder.attention_.plan_prefill(shape.prefill_sizes, activations.split_workspace);
+  Parts unadded{};  // what the residual stream still lacks
 };
 
 Decoder::Decoder(const Architecture& architecture, const BackendMemory& memory, const Activations& activations)
     : architecture_(architecture),
       projections_(architecture, memory, activations),
       activations_(activations),
-      attention_({architecture.kv_layout(), reinterpret_cast<const Bf16*>(memory.kv), memory.max_pages},
-                 architecture.heads),
+      attention_(
+          {architecture.kv_layout(), memory.kv, memory.max_pages, activations.widened, activations.widened_pages},
+          architecture.heads),
       projector_(projections_.scratch()) {
   for (const Rope& rope : architecture.ropes) frequencies_.push_back(to_device(rope.frequencies));
 }
@@ -103,7 +113,7 @@ std::string Decoder::tune(std::string_view saved, const BackendLimits& limits, c
       ++measured;
     }
     route_at_random(samples.front(), stream);
-    run(samples.front(), stream);
+    projector_.run(samples.front(), method_for(shape), stream);
   }
   if (measured > 0) log_info("tuned {} projections in {}", measured, format_duration(Clock::now() - start));
   return format_tuning(tuning_);
@@ -129,6 +139,7 @@ void Decoder::forward(const StepShape& shape, const StepArrays& arrays, const in
   for (const Operation& operation : projections_.pass().operations) {
     if (step.rows > 0) std::visit(step, operation);
   }
+  step.finish();
 }
 
 void Decoder::project_logits(const int32_t* rows, int count, cudaStream_t stream) const {
@@ -137,13 +148,12 @@ void Decoder::project_logits(const int32_t* rows, int count, cudaStream_t stream
     gather_rows(activations_.hidden, rows, count, architecture_.hidden, activations_.selected, stream);
     logits.input = activations_.selected;
   }
-  run(logits, stream);
+  projector_.run(logits, method_for(logits.shape), stream);
 }
 
-void Decoder::run(const Projection& projection, cudaStream_t stream) const {
-  ProjectionShape bucket = projection.shape;
-  bucket.rows = row_bucket(bucket.rows);
-  projector_.run(projection, tuning_.methods.at(bucket), stream);
+const Method& Decoder::method_for(ProjectionShape shape) const {
+  shape.rows = row_bucket(shape.rows);
+  return tuning_.methods.at(shape);
 }
 
 }  // namespace stoker::cuda

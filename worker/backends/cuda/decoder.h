@@ -35,7 +35,7 @@ class Decoder {
  private:
   struct Step;
 
-  void run(const Projection& projection, cudaStream_t stream) const;
+  const Method& method_for(ProjectionShape shape) const;
 
   Architecture architecture_;
   Projections projections_;

@@ -1,5 +1,6 @@
 #include "worker/backends/cuda/projections.h"
 
+#include "kernels/cuda/gemm/large_job.h"
 #include "kernels/cuda/support/sm_share.h"
 
 namespace stoker::cuda {
@@ -17,7 +18,7 @@ Projection Projections::of(const ProjectQkv& operation, int rows, const int32_t*
   projection.rope = {.heads = architecture_.heads,
                      .layout = architecture_.kv_layout(),
                      .layer = operation.layer,
-                     .cache = reinterpret_cast<Bf16*>(memory_.kv),
+                     .cache = memory_.kv,
                      .slots = slots,
                      .rotations = activations_.rotations.at(operation.rope),
                      .bias = weight(operation.bias),
@@ -83,7 +84,9 @@ std::map<ProjectionShape, std::vector<Projection>> Projections::all(const Backen
 // Our GEMMs have SwiGLU alone. In FP8 only the skinny and the large GEMM do it at no cost, so for the rows in between
 // it is left to the kernel that quantises its result.
 bool Projections::fuses_activation(int rows) const {
-  return architecture_.activation == Activation::kSilu && (!architecture_.fp8 || rows <= 8 || rows > 128);
+  constexpr int kFewRows = 8;
+  return architecture_.activation == Activation::kSilu &&
+         (!architecture_.fp8 || rows <= kFewRows || rows > large::kBlockRows);
 }
 
 Projection Projections::product(const WeightMatrix& matrix, Finish finish, int rows, const Bf16* input,

@@ -33,7 +33,9 @@ class Projections {
   // What has to be tuned: each shape at each row bucket within the limits, with all its uses in a step.
   std::map<ProjectionShape, std::vector<Projection>> all(const BackendLimits& limits, const int32_t* slots) const;
 
-  Projector::Scratch scratch() const { return {activations_.normed, activations_.gate_up, activations_.quantized}; }
+  Projector::Scratch scratch() const {
+    return {activations_.normed, activations_.gate_up, activations_.quantized, activations_.parts};
+  }
 
   // Null, or without weights, for a tensor that the model lacks.
   const Bf16* weight(std::optional<uint64_t> offset) const {

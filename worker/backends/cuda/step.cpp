@@ -55,15 +55,15 @@ StepArrays::StepArrays(std::byte* block, const StepShape& shape, int max_context
   bytes = carver.used_bytes();
 }
 
-size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
-                  AdjustmentSlot* adjustments) {
+int write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
+               AdjustmentSlot* adjustments) {
   int decodes = 0;
   int prefills = 0;
   int samples = 0;
   int next_score = shape.samples;
   int32_t mask_count = 0;
   int32_t adjustment_count = 0;
-  size_t table_entries = 0;
+  int most_pages = 0;
   arrays.query_starts[0] = 0;
   for (const BatchEntry& entry : batch) {
     int sequence = 0;
@@ -82,7 +82,7 @@ size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, con
     const size_t table_row = static_cast<size_t>(sequence) * arrays.page_table_stride;
     arrays.kv_lengths[sequence] = length;
     std::copy_n(entry.pages.begin(), pages_for(length), arrays.page_table + table_row);
-    table_entries = std::max(table_entries, table_row + pages_for(length));
+    most_pages = std::max(most_pages, pages_for(length));
 
     for (int row = first_row; const int32_t token : entry.scored) {
       arrays.sample_rows[next_score] = row++;
@@ -98,9 +98,7 @@ size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, con
     for (const LogitAdjustment& adjustment : entry.adjustments) adjustments[adjustment_count++] = {adjustment};
   }
   for (int row = decodes; row < shape.decodes; ++row) write_padding(row, arrays);
-  // The page table comes last, so that its unused end is not copied.
-  return arrays.bytes -
-         sizeof(int32_t) * (static_cast<size_t>(shape.sequences()) * arrays.page_table_stride - table_entries);
+  return most_pages;
 }
 
 }  // namespace stoker::cuda

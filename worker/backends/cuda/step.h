@@ -9,7 +9,7 @@
 #include "kernels/cuda/sampling/sampler.h"
 #include "worker/backends/backend.h"
 
-// How a batch is described to the GPU: one block of memory, filled on the host and copied once.
+// How a batch is described to the GPU: one block of memory, filled on the host and then copied.
 
 namespace stoker::cuda {
 
@@ -43,14 +43,14 @@ struct StepArrays {
   int32_t* query_starts;    // [prefills + 1], counted from the first row after the decodes
   int32_t* sample_rows;     // [samples + scores]
   SampleRequest* requests;  // [samples + scores]
-  int32_t* page_table;      // [sequences][page_table_stride]
+  int32_t* page_table;      // [sequences][page_table_stride]; it comes last
   int page_table_stride;
   size_t bytes;
 };
 
 // Fills the arrays, which are in host memory, and `adjustments`, which has room for those of every entry. The samples'
-// masks are numbered in order. Returns how many bytes of the block the GPU needs.
-size_t write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
-                  AdjustmentSlot* adjustments);
+// masks are numbered in order. Returns the most entries that a row of the page table uses.
+int write_step(std::span<const BatchEntry> batch, const StepShape& shape, const StepArrays& arrays,
+               AdjustmentSlot* adjustments);
 
 }  // namespace stoker::cuda

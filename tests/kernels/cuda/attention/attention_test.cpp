@@ -53,12 +53,12 @@ class Prefill : public GpuTest, public ::testing::WithParamInterface<AttentionPa
 
   static void check_split(const Heads& heads, const std::vector<Sequence>& sequences,
                           const AttentionProblem::Options& options = {}) {
-    EXPECT_EQ(check(heads, sequences, options).parts > 0, is_hopper(heads)) << describe(heads);
+    EXPECT_EQ(check(heads, sequences, options).front().split.parts > 0, is_hopper(heads)) << describe(heads);
   }
 
   // Runs twice, because the second run starts from the workspace that the first left.
-  static attention::KeySplit check(const Heads& heads, const std::vector<Sequence>& sequences,
-                                   const AttentionProblem::Options& options = {}) {
+  static std::vector<PrefillGroup> check(const Heads& heads, const std::vector<Sequence>& sequences,
+                                         const AttentionProblem::Options& options = {}) {
     SCOPED_TRACE(describe(heads));
     const AttentionProblem problem(heads, sequences, options);
     const PagedAttention attention = problem.make_attention(GetParam());
@@ -69,7 +69,7 @@ class Prefill : public GpuTest, public ::testing::WithParamInterface<AttentionPa
     EXPECT_TRUE(problem.is_right(output));
     problem.prefill(attention, stream);
     EXPECT_TRUE(same_bits(problem.take_output(), output));
-    return problem.split_keys(attention);
+    return problem.plan(attention);
   }
 };
 
@@ -114,7 +114,7 @@ TEST_P(Prefill, SplitSequencesAmongWholeOnes) {
 }
 
 TEST_P(Prefill, SplitIntoMorePartsThanSms) {
-  const attention::KeySplit split = check({64, 1, 8}, std::vector<Sequence>(9, {2, 4200}));
+  const attention::KeySplit split = check({64, 1, 8}, std::vector<Sequence>(9, {2, 4200})).front().split;
   EXPECT_EQ(split.parts > cuda::current_gpu().sm_count, GetParam() == AttentionPath::kBest) << split.parts;
 }
 
@@ -130,13 +130,26 @@ TEST_P(Prefill, WindowsThatBeginAnywhereInABlock) {
   }
 }
 
+TEST_P(Prefill, Fp8PagesAreWidenedInGroupsThatHaveRoom) {
+  const std::vector<Sequence> sequences{{45, 45}, {1, 130}, {0, 7}, {9, 3000}, {30, 270}, {64, 64}, {2, 1500}};
+  for (const int head_dim : kHeadDims) {
+    for (const int window : {kNoWindow, 129}) {
+      EXPECT_EQ(
+          check({head_dim, 4}, sequences, {.first_row = 3, .window = window, .fp8 = true, .widened_pages = 47}).size(),
+          4);
+    }
+    EXPECT_EQ(check({head_dim, 3}, sequences, {.fp8 = true, .widened_pages = 7 * 47}).size(), 1);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Attention, Prefill, ::testing::Values(AttentionPath::kPortable, AttentionPath::kBest),
                          [](const auto& info) { return info.param == AttentionPath::kBest ? "Hopper" : "Portable"; });
 
-class Decode : public GpuTest {
+// The parameter is whether the pages hold FP8.
+class Decode : public GpuTest, public ::testing::WithParamInterface<bool> {
  protected:
-  static void check(const Heads& heads, const std::vector<int32_t>& lengths,
-                    const AttentionProblem::Options& options = {}) {
+  static void check(const Heads& heads, const std::vector<int32_t>& lengths, AttentionProblem::Options options = {}) {
+    options.fp8 = GetParam();
     SCOPED_TRACE(describe(heads));
     const AttentionProblem problem(heads, one_query_each(lengths), options);
     const PagedAttention attention = problem.make_attention();
@@ -150,24 +163,24 @@ class Decode : public GpuTest {
   }
 };
 
-TEST_F(Decode, LengthsAroundThePageSizeForEachGroupSize) {
+TEST_P(Decode, LengthsAroundThePageSizeForEachGroupSize) {
   for (const int head_dim : kHeadDims) {
     for (const int group : kGroups) check({head_dim, group}, {1, 15, 16, 17, 63, 64, 65, 128, 129, 700});
   }
 }
 
-TEST_F(Decode, PaddingRowsGiveZeros) {
+TEST_P(Decode, PaddingRowsGiveZeros) {
   for (const int head_dim : kHeadDims) {
     check({head_dim, 4}, {0, 200, 0, 0, 5, 0});
     check({head_dim, 4}, {0});
   }
 }
 
-TEST_F(Decode, RaggedBatchWithSeveralHeadsInEachBlock) {
+TEST_P(Decode, RaggedBatchWithSeveralHeadsInEachBlock) {
   for (const int head_dim : kHeadDims) check({head_dim, 3, 4}, random_lengths(100, 400, 2));
 }
 
-TEST_F(Decode, WindowsThatBeginAnywhereInAPage) {
+TEST_P(Decode, WindowsThatBeginAnywhereInAPage) {
   for (const int head_dim : kHeadDims) {
     for (const int window : {1, 17, 64, 129, 1000}) {
       check({head_dim, 3}, {1, 0, 17, 18, 64, 65, 128, 129, 130, 193, 700, 1063, 1064, 2500}, {.window = window});
@@ -175,16 +188,16 @@ TEST_F(Decode, WindowsThatBeginAnywhereInAPage) {
   }
 }
 
-TEST_F(Decode, LongestContextBesideShortOnes) { check({64, 2, 1}, {3, 128 * 1024, 70}); }
+TEST_P(Decode, LongestContextBesideShortOnes) { check({64, 2, 1}, {3, 128 * 1024, 70}); }
 
-TEST_F(Decode, ScoresTooLargeToExponentiate) {
+TEST_P(Decode, ScoresTooLargeToExponentiate) {
   for (const int head_dim : kHeadDims) check({head_dim, 4}, {3000, 90}, {.query_deviation = 60});
 }
 
-TEST_F(Decode, OneGraphServesChangingLengths) {
+TEST_P(Decode, OneGraphServesChangingLengths) {
   constexpr int kSequences = 4;
   constexpr int kLongest = 1500;
-  AttentionProblem problem({128, 4}, one_query_each(std::vector<int32_t>(kSequences, kLongest)), {});
+  AttentionProblem problem({128, 4}, one_query_each(std::vector<int32_t>(kSequences, kLongest)), {.fp8 = GetParam()});
   const PagedAttention attention = problem.make_attention();
   const cuda::Stream stream;
   const cuda::Graph graph(stream, [&] { problem.decode(attention, stream); });
@@ -195,8 +208,8 @@ TEST_F(Decode, OneGraphServesChangingLengths) {
   }
 }
 
-TEST_F(Decode, TheCheckNoticesOneMissingKey) {
-  AttentionProblem problem({128, 4}, {{1, 500}}, {});
+TEST_P(Decode, TheCheckNoticesOneMissingKey) {
+  AttentionProblem problem({128, 4}, {{1, 500}}, {.fp8 = GetParam()});
   const cuda::Stream stream;
   const PagedAttention attention = problem.make_attention();
   problem.set_lengths({499});
@@ -204,6 +217,9 @@ TEST_F(Decode, TheCheckNoticesOneMissingKey) {
   problem.set_lengths({500});
   EXPECT_FALSE(problem.is_right(problem.take_output()));
 }
+
+INSTANTIATE_TEST_SUITE_P(Attention, Decode, ::testing::Bool(),
+                         [](const auto& info) { return info.param ? "Fp8" : "Bf16"; });
 
 std::string refusal(int heads, int kv_heads, int head_dim) {
   try {

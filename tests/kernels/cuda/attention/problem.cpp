@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "kernels/reference/layers.h"
 #include "tests/kernels/gpu_support.h"
+#include "tests/kernels/kv_cache.h"
 
 namespace stoker::testing {
 namespace {
@@ -24,7 +25,7 @@ bool is_poison(Bf16 value) { return value.bits == kBf16Nan.bits; }
 AttentionProblem::AttentionProblem(const Heads& heads, const std::vector<Sequence>& sequences, const Options& options)
     : options_(options),
       sequences_(sequences),
-      layout_{kLayers, heads.kv_heads, heads.head_dim},
+      layout_{kLayers, heads.kv_heads, heads.head_dim, options.fp8},
       heads_(heads.group * heads.kv_heads),
       starts_{options.first_row} {
   for (const Sequence& sequence : sequences) {
@@ -37,7 +38,11 @@ AttentionProblem::AttentionProblem(const Heads& heads, const std::vector<Sequenc
   device_starts_ = cuda::to_device(starts_);
   device_lengths_ = cuda::to_device(lengths_);
   device_table_ = cuda::to_device(table_);
-  device_kv_ = cuda::to_device(kv_);
+  device_kv_ = cuda::to_device(as_cache(kv_, layout_));
+  if (layout_.fp8) {
+    kv_ = from_cache(cuda::to_host(device_kv_), layout_);
+    widened_ = cuda::DeviceBuffer<Bf16>(options.widened_pages * layout_.widened().page_elements());
+  }
   device_queries_ = cuda::to_device(queries_);
   device_output_ = cuda::to_device(std::vector<Bf16>((starts_.back() + 1) * row_elements(), kBf16Nan));
 }
@@ -76,7 +81,8 @@ void AttentionProblem::fill_queries() {
 }
 
 PagedAttention AttentionProblem::make_attention(AttentionPath path) const {
-  return PagedAttention({layout_, device_kv_.data(), kReservedPages}, heads_, path);
+  return PagedAttention({layout_, device_kv_.data(), kReservedPages, widened_.data(), options_.widened_pages}, heads_,
+                        path);
 }
 
 AttentionBatch AttentionProblem::batch() const {
@@ -90,13 +96,14 @@ AttentionBatch AttentionProblem::batch() const {
           .window = options_.window};
 }
 
-attention::KeySplit AttentionProblem::split_keys(const PagedAttention& attention) const {
-  return attention.split_keys(sequences_, workspace_.data());
+std::vector<PrefillGroup> AttentionProblem::plan(const PagedAttention& attention) const {
+  return attention.plan_prefill(sequences_, workspace_.data());
 }
 
 void AttentionProblem::prefill(const PagedAttention& attention, cudaStream_t stream) const {
   cuda::check(cudaMemsetAsync(workspace_.data(), 0xff, workspace_.bytes(), stream), "fill the workspace with NaN");
-  attention.prefill(batch(), device_starts_.data(), starts_.back(), options_.layer, stream, split_keys(attention));
+  if (layout_.fp8) cuda::check(cudaMemsetAsync(widened_.data(), 0xff, widened_.bytes(), stream), "fill pages with NaN");
+  attention.prefill(batch(), device_starts_.data(), starts_.back(), options_.layer, plan(attention), stream);
 }
 
 void AttentionProblem::decode(const PagedAttention& attention, cudaStream_t stream) const {

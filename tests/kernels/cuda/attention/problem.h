@@ -30,12 +30,14 @@ class AttentionProblem {
     int first_row = 0;
     float query_deviation = 1.5;
     int window = kNoWindow;
+    bool fp8 = false;
+    int widened_pages = 256;
   };
 
   AttentionProblem(const Heads& heads, const std::vector<Sequence>& sequences, const Options& options);
 
   PagedAttention make_attention(AttentionPath path = AttentionPath::kBest) const;
-  attention::KeySplit split_keys(const PagedAttention& attention) const;
+  std::vector<PrefillGroup> plan(const PagedAttention& attention) const;
   void prefill(const PagedAttention& attention, cudaStream_t stream) const;
   void decode(const PagedAttention& attention, cudaStream_t stream) const;
 
@@ -64,12 +66,13 @@ class AttentionProblem {
   std::vector<int32_t> starts_;
   std::vector<int32_t> lengths_;
   std::vector<int32_t> table_;
-  std::vector<Bf16> kv_;
+  std::vector<Bf16> kv_;  // what the device has, also if that is FP8
   std::vector<Bf16> queries_;
   cuda::DeviceBuffer<int32_t> device_starts_;
   cuda::DeviceBuffer<int32_t> device_lengths_;
   cuda::DeviceBuffer<int32_t> device_table_;
-  cuda::DeviceBuffer<Bf16> device_kv_;
+  cuda::DeviceBuffer<std::byte> device_kv_;
+  cuda::DeviceBuffer<Bf16> widened_;
   cuda::DeviceBuffer<Bf16> device_queries_;
   cuda::DeviceBuffer<Bf16> device_output_;
   cuda::DeviceBuffer<std::byte> workspace_{attention::kSplitWorkspaceBytes};

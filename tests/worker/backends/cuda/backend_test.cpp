@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -16,6 +17,7 @@
 #include "kernels/cuda/gemm/tuner.h"
 #include "kernels/cuda/gemm/tuning.h"
 #include "tests/kernels/gpu_support.h"
+#include "tests/kernels/kv_cache.h"
 #include "worker/backends/cpu/cpu_backend.h"
 #include "worker/backends/cuda/cuda_device.h"
 #include "worker/model/weight_layout.h"
@@ -23,7 +25,6 @@
 namespace stoker::cuda {
 namespace {
 
-using testing::kBf16Nan;
 using testing::relative_error;
 
 constexpr BackendLimits kLimits{.max_sequences = 20, .max_step_tokens = 90, .max_context = 250};
@@ -98,10 +99,10 @@ class Pair {
  public:
   explicit Pair(const Architecture& model, std::string_view saved_tuning = "", int decode_sms = 0,
                 const BackendLimits& limits = kLimits)
-      : tolerance_(model.fp8 ? kFp8Tolerance : kTolerance),
+      : tolerance_(model.fp8 || model.fp8_kv ? kFp8Tolerance : kTolerance),
         weights_(random_weights(model)),
-        kv_(kPages * model.kv_layout().page_elements(), kBf16Nan),
-        page_elements_(model.kv_layout().page_elements()),
+        layout_(model.kv_layout()),
+        kv_(kPages * layout_.page_bytes(), std::byte{0xff}),
         gpu_weights_(weights_.size()),
         gpu_kv_(to_device(kv_)) {
     auto* gpu_weights = reinterpret_cast<std::byte*>(gpu_weights_.data());
@@ -111,10 +112,10 @@ class Pair {
     });
     Lanes lanes = device_->make_lanes(model, limits, decode_sms);
     cpu = make_cpu_backend(model, limits, 2);
-    tuning = lanes.warm_up({gpu_weights, reinterpret_cast<std::byte*>(gpu_kv_.data()), kPages}, 0, saved_tuning);
+    tuning = lanes.warm_up({gpu_weights, gpu_kv_.data(), kPages}, 0, saved_tuning);
     gpu = std::move(lanes.main);
     prefill_lane = std::move(lanes.prefill);
-    cpu->warm_up({weights, reinterpret_cast<std::byte*>(kv_.data()), kPages}, 0, "");
+    cpu->warm_up({weights, kv_.data(), kPages}, 0, "");
   }
 
   void submit(std::span<const BatchEntry> batch) const {
@@ -140,13 +141,14 @@ class Pair {
   void expect_same_kv() const {
     gpu->synchronize();
     cpu->synchronize();
-    const std::vector<Bf16> gpu_kv = to_host(gpu_kv_);
+    const std::vector<Bf16> gpu_kv = testing::from_cache(to_host(gpu_kv_), layout_);
+    const std::vector<Bf16> cpu_kv = testing::from_cache(kv_, layout_);
     std::vector<Bf16> actual;
     std::vector<Bf16> expected;
-    for (size_t i = page_elements_; i < kv_.size(); ++i) {
-      if (gpu_kv[i].bits == kBf16Nan.bits && kv_[i].bits == kBf16Nan.bits) continue;
+    for (size_t i = layout_.page_elements(); i < cpu_kv.size(); ++i) {
+      if (std::isnan(to_float(gpu_kv[i])) && std::isnan(to_float(cpu_kv[i]))) continue;
       actual.push_back(gpu_kv[i]);
-      expected.push_back(kv_[i]);
+      expected.push_back(cpu_kv[i]);
     }
     EXPECT_LT(relative_error(actual, expected), tolerance_);
   }
@@ -155,10 +157,10 @@ class Pair {
   double tolerance_;
   std::unique_ptr<Device> device_ = open_gpu(0);
   std::vector<Bf16> weights_;
-  std::vector<Bf16> kv_;
-  size_t page_elements_;
+  KvLayout layout_;
+  std::vector<std::byte> kv_;
   DeviceBuffer<Bf16> gpu_weights_;
-  DeviceBuffer<Bf16> gpu_kv_;
+  DeviceBuffer<std::byte> gpu_kv_;
 
  public:
   std::unique_ptr<Backend> gpu;
@@ -263,6 +265,14 @@ TEST_F(CudaBackendTest, AgreesInFp8) {
   }
 }
 
+TEST_F(CudaBackendTest, AgreesWithAnFp8Cache) {
+  if (current_gpu().compute_capability != 90) GTEST_SKIP() << "FP8 needs compute capability 9.0";
+  for (Architecture model : {tiny(64, true, false), tiny(128, false, true), tiny_gemma(256)}) {
+    model.fp8_kv = true;
+    check_seeded_steps(Pair(model));
+  }
+}
+
 // The tuner would seldom choose it for so small a model.
 TEST_F(CudaBackendTest, AgreesWithTheMediumGemmWhereverItCanRun) {
   constexpr MediumVariant kVariant{96, 2};
@@ -293,12 +303,12 @@ TEST_F(CudaBackendTest, AgreesWithTheLargeGemm) {
                                          {0, 90, script.tokens(90), std::nullopt, script.pages(2), greedy}}};
   for (const bool fp8 : {false, true}) {
     Architecture model = tiny(128, true, false);
-    model.hidden = 256;
-    model.intermediate = 384;
+    model.hidden = 1024;  // wide enough to be split
+    model.intermediate = 1024;
     model.fp8 = fp8;
     Tuning tuning = parse_tuning(Pair(model, "", 0, limits).tuning, current_tuning_key());
     for (auto& [shape, method] : tuning.methods) {
-      if (shape.rows > 128) method = LargeVariant{192};
+      if (shape.rows > 128) method = large_variants(shape).back();
     }
     const Pair pair(model, format_tuning(tuning), 0, limits);
     EXPECT_EQ(pair.tuning, format_tuning(tuning));
