@@ -1,5 +1,6 @@
 """Process trees, PyTorch and servers that nobody here wrote, each restored by CRIU after a kill."""
 
+import ctypes
 import json
 import os
 import statistics
@@ -52,6 +53,10 @@ def tensor_parallel(start, tmp_path, **keys):
     return server
 
 
+def tensor_parallel_command():
+    return tomllib.loads((EXAMPLES / "tensor_parallel.toml").read_text())["workers"]["parallel"]["command"]
+
+
 def embedding(server, text="The capital of France is"):
     response = server.http.post("/embed", json={"text": text})
     assert response.status_code == 200, response.text
@@ -66,7 +71,7 @@ def kill_rank(server, index):
 
 @pytest.mark.slow
 def test_the_tensor_parallel_example_on_gloo(start, tmp_path):
-    command = tomllib.loads((EXAMPLES / "tensor_parallel.toml").read_text())["workers"]["parallel"]["command"]
+    command = tensor_parallel_command()
     command[command.index("--ranks") + 1] = "1"
     alone = tensor_parallel(start, tmp_path, device="cpu", command=command, recovery=["cold"])
     unsplit = embedding(alone)
@@ -94,16 +99,26 @@ def test_the_tensor_parallel_example_on_gloo(start, tmp_path):
 @pytest.mark.timeout(900)
 def test_the_tensor_parallel_example_on_nccl(start, tmp_path):
     """`pytest -s` shows the times."""
+    keys = {"recovery": ["snapshot"], "env": {"NCCL_DEBUG": "INFO"}}
     if pytest.importorskip("torch").cuda.device_count() < 2:
-        pytest.skip("NCCL's ranks can be restored only if they have a GPU each")
-    keys = {"recovery": ["snapshot"]}
+        version = ctypes.c_int()
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+        if version.value < 23000:
+            pytest.skip("two ranks on one GPU need NCCL 2.30; name its library in LD_PRELOAD")
+        command = tensor_parallel_command()
+        command.insert(1, Path(__file__).with_name("ranks_in_turns.py"))
+        keys |= {"gpus": 1, "command": command, "env": keys["env"] | {"NCCL_MULTI_RANK_GPU_ENABLE": "0"}}
 
     def all_reduce_ms(server):
         return min(server.get("/timing")["all_reduce_ms"] for _ in range(3))
 
     cold = tensor_parallel(start, tmp_path, **keys | {"recovery": ["cold"]})
     answer, cold_ms = embedding(cold), all_reduce_ms(cold)
+    assert "via P2P" in cold.cli("logs", "parallel", "-n", 5000).stdout
     cold.close()
+    on_the_cpu = tensor_parallel(start, tmp_path, device="cpu", recovery=["cold"])
+    assert answer == pytest.approx(embedding(on_the_cpu), abs=1e-3)
+    on_the_cpu.close()
 
     first = tensor_parallel(start, tmp_path, **keys)
     assert first.snapshots() and first.worker()["snapshot"], first.log()
