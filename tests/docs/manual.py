@@ -23,6 +23,7 @@ NOT_RUN = {
     r"^(tools/(quickstart|test|package)|ninja|\.deps/venv/bin/pytest) ": "it would rebuild or rerun what is under test",
     r"^(pip install|apt install|cmake --install|tar) ": "tests/packaging installs in this way",
     r"^(systemctl|kubectl) |^(mkdir|echo .*) /etc/stoker": "tests/cluster runs it in a virtual machine",
+    r"^LD_PRELOAD=.*pytest": "it needs a GPU, and is a test itself",
     r"^docker |\| ssh ": "it needs Docker's engine, or another host",
     r"stoker (tune|bench kernels)|stoker-bench-decode|^compute-sanitizer|--quantize fp8|--decode-sms": "it needs a GPU",
     r"stoker bench .*vllm|-m sglang": "it needs that engine and a GPU",
