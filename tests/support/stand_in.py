@@ -122,6 +122,7 @@ class StandIn:
         self.descriptors = []
         self.processes = []
         self.env = env or {}
+        self._creators = {}
         self._waiting = {}
         self._links = []
         self._changed = threading.Condition()
@@ -152,8 +153,9 @@ class StandIn:
         return puppet
 
     def request(self, link, name, may_create):
+        """Only one worker may create a region. Another's request can overtake its commit, and must wait for it."""
         with self._changed:
-            if name in self.regions or may_create:
+            if name in self.regions or (may_create and self._creators.setdefault(name, link) is link):
                 link.send(GRANT, [self.regions.get(name, Handle(name))])
             else:
                 self._waiting.setdefault(name, []).append(link)
