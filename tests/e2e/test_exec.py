@@ -18,7 +18,7 @@ import pytest
 from support.models import seeded_model
 from support.paths import BUILD
 from support.server import PATIENCE_S, is_running, stoker, wait_for, write_config
-from support.streams import Stream
+from support.streams import Stream, frozen_stream
 
 PAGE = 64
 PROMPT = random.Random(0).choices(range(10, 1000), k=5 * PAGE + 7)
@@ -223,9 +223,8 @@ def test_a_client_that_stalls_in_mid_request_holds_up_no_other(engine):
 def test_a_command_that_waits_for_the_paused_streams_lets_them_go_on(engine):
     server = engine(settings={"drain_timeout": "20s"}, recovery=["cold"])
     pid = server.wait()
-    stream = Stream(server, prompt="A", max_tokens=700, ignore_eos=True)
-    stream.wait_for_tokens(1)
-    os.kill(pid, signal.SIGSTOP)  # so that the exec waits for the engine to let go of the stream
+    # The exec waits for the engine to let go of this stream.
+    stream = frozen_stream(server, pid, prompt="A", max_tokens=700, ignore_eos=True)
     with ThreadPoolExecutor() as pool:
         moving = begin_exec(server, pool)
         parking = pool.submit(server.cli, "park", "chat")

@@ -6,7 +6,7 @@ import signal
 import pytest
 from support.faults import FAULTY_GPU, ILLEGAL_ADDRESS, poisoned_by
 from support.server import is_running, wait_for
-from support.streams import Stream
+from support.streams import Stream, frozen_stream
 
 LONG = {"prompt": "A", "max_tokens": 2000, "ignore_eos": True, "temperature": 1, "seed": 2}
 
@@ -17,9 +17,10 @@ def death_of(server, pid):
 
 def interrupt_a_stream(server, number):
     pid = server.wait(standby=1)
-    stream = Stream(server, **LONG)
-    stream.wait_for_tokens(200)
+    stream = frozen_stream(server, pid, tokens=200, **LONG)
     os.kill(pid, number)
+    if number != signal.SIGSTOP:
+        os.kill(pid, signal.SIGCONT)
     return stream.finish(), death_of(server, pid)
 
 
@@ -96,8 +97,7 @@ def test_a_request_is_held_no_longer_than_hold_timeout(engine):
 def test_a_stream_that_is_held_too_long_ends_with_an_error(engine, fuses):
     server = engine(recovery=["cold"], restart_backoff="1h", hold_timeout="200ms", options={"env": fuses.env})
     pid = server.wait()
-    stream = Stream(server, **LONG)
-    stream.wait_for_tokens(1)
+    stream = frozen_stream(server, pid, **LONG)
     with fuses.at_every_message("stoker-worker"):
         os.kill(pid, signal.SIGKILL)
         assert "no instance came up within 200 ms" in server.cause_of(stream.join().error["message"])
@@ -107,13 +107,15 @@ def test_a_stream_that_is_held_too_long_ends_with_an_error(engine, fuses):
 
 def test_only_the_request_that_kills_workers_is_failed(engine):
     server = engine(standby=1, options={"env": poisoned_by("poison")})
-    server.wait(standby=1)
+    pid = server.wait(standby=1)
     expected = Stream(server, **LONG).finish()
-    bystanders = [Stream(server, **LONG) for _ in range(3)]
-    bystanders[0].wait_for_tokens(10)
+    bystanders = [frozen_stream(server, pid, tokens=10, **LONG), Stream(server, **LONG), Stream(server, **LONG)]
+    wait_for(lambda: server.worker()["requests"]["waiting"] == 2, "the other requests")
 
-    culprit = Stream(server, prompt="A", user="poison").join()
-    assert culprit.error["status"] == 500 and "alone" in culprit.error["message"]
+    culprit = Stream(server, prompt="A", user="poison")
+    wait_for(lambda: server.worker()["requests"]["waiting"] == 3, "the culprit")
+    os.kill(pid, signal.SIGCONT)
+    assert culprit.join().error["status"] == 500 and "alone" in culprit.error["message"]
     assert [stream.finish().token_ids for stream in bystanders] == [expected.token_ids] * 3
     assert len(server.events("death")) == 4  # two with company, two alone
     assert Stream(server, prompt="A", user="poison").join().error["code"] == "request_kills_worker"

@@ -9,10 +9,9 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 from support.models import seeded_model
-from support.server import wait_for
+from support.server import freeze, wait_for
 from support.streams import Stream
 
 SPARES = {"standby": {"standby": 1}, "parked": {"parked": 1}, "snapshot": {}, "cold": {}}
@@ -32,21 +31,17 @@ class Inching:
     def __init__(self, server, spares, **request):
         self.server, self.spares = server, spares
         self.pid = server.wait(**spares)
-        self.freeze()
+        freeze(self.pid)
         self.tokens_before = server.worker()["tokens"]["generated"]
         self.stream = open_stream(server, **request)
         wait_for(lambda: server.worker()["requests"]["waiting"], "the request")
-
-    def freeze(self):
-        os.kill(self.pid, signal.SIGSTOP)
-        wait_for(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED, "the worker to stop")
 
     def kill_when(self, there):
         """False if the stream ended first."""
         while self.stream.running():
             os.kill(self.pid, signal.SIGCONT)
             time.sleep(0.0002)
-            self.freeze()
+            freeze(self.pid)
             worker = self.server.worker()
             self.stream.wait_for_tokens(worker["tokens"]["generated"] - self.tokens_before)
             if worker["requests"]["running"] and there(self.stream, worker):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.models import seeded_model
 from support.server import wait_for, write_config
-from support.streams import Stream
+from support.streams import Stream, frozen_stream
 
 
 @pytest.fixture
@@ -77,9 +77,7 @@ def test_a_stream_outlives_its_replica_while_its_worker_is_being_replaced(engine
     settings = {"cpu_devices": "30MiB" if room_for_a_twin else "15MiB"}
     server = engine(settings=settings, **keys)
     pid = server.wait()
-    stream = Stream(server, prompt="A", max_tokens=2000, ignore_eos=True)
-    stream.wait_for_tokens(1)
-    os.kill(pid, signal.SIGSTOP)
+    stream = frozen_stream(server, pid, prompt="A", max_tokens=2000, ignore_eos=True)
     write_config(tmp_path / "stoker.toml", {"chat": keys | {"max_sequences": 7}}, **settings)
     with ThreadPoolExecutor() as pool:
         reloading = pool.submit(server.cli, "reload")
@@ -93,9 +91,8 @@ def test_requests_that_a_failing_replacement_holds_go_back_to_the_old_settings(e
     keys = chat | {"device": "cpu:0", "kv_cache": "8MiB"}
     server = engine(settings={"cpu_devices": "15MiB"}, **keys)
     pid, answer = server.wait(), server.text()
-    stream = Stream(server, prompt="A", max_tokens=2000, ignore_eos=True)
-    stream.wait_for_tokens(1)
-    os.kill(pid, signal.SIGSTOP)  # the replacement cannot begin before this stream has ended
+    # The replacement cannot begin before this stream has ended.
+    stream = frozen_stream(server, pid, prompt="A", max_tokens=2000, ignore_eos=True)
     write_config(tmp_path / "stoker.toml", {"chat": keys | {"kv_cache": "20MiB"}}, cpu_devices="15MiB")
     with ThreadPoolExecutor() as pool:
         reloading = pool.submit(server.cli, "reload", expect=1)

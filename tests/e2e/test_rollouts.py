@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.models import seeded_model
 from support.server import is_running, wait_for, write_config
-from support.streams import Stream
+from support.streams import Stream, frozen_stream
 
 BROKEN = "syntax error(\n"
 # The program starts once the test has made the file `go`.
@@ -241,9 +241,7 @@ def test_a_stream_that_outlasts_the_drain_goes_on_if_the_model_is_the_same(engin
     server = engine(settings=settings, **keys)
     expected = Stream(server, **LONG).finish()
     pid = server.wait()
-    stream = Stream(server, cache_salt="apart", **LONG)
-    stream.wait_for_tokens(1)
-    os.kill(pid, signal.SIGSTOP)
+    stream = frozen_stream(server, pid, cache_salt="apart", **LONG)
     change = {"model": seeded_model(change["model"])} if "model" in change else change
     write_config(tmp_path / "stoker.toml", {"chat": keys | change}, **settings)
     with ThreadPoolExecutor() as pool:

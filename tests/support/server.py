@@ -59,6 +59,11 @@ def is_running(pid):
         return False
 
 
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED, "the process to stop")
+
+
 class Server:
     """`stoker ARGUMENTS`, running. Methods without a worker's name are about the first worker."""
 

@@ -1,9 +1,11 @@
 """A streamed answer, read on a thread of its own."""
 
 import json
+import os
+import signal
 import threading
 
-from support.server import PATIENCE_S, wait_for
+from support.server import PATIENCE_S, freeze, wait_for
 
 
 class Stream:
@@ -62,3 +64,19 @@ class Stream:
 
     def usage(self):
         return self.chunks[-1]["usage"]
+
+
+def frozen_stream(server, pid, tokens=1, **request):
+    """Stops the replica in the midst of a stream. If a busy test comes too late for one, it takes another."""
+
+    def attempt():
+        stream = Stream(server, **request)
+        stream.wait_for_tokens(tokens)
+        freeze(pid)
+        if server.worker()["requests"]["running"]:
+            return stream
+        os.kill(pid, signal.SIGCONT)
+        stream.finish()
+        return None
+
+    return wait_for(attempt, "a stream that is still running")
