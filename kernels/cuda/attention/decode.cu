@@ -316,16 +316,16 @@ auto launcher_for(int head_dim) {
 }  // namespace
 
 Decode::Decode(int group, int head_dim)
-    : blocks_(kMostBlocksPerSm * cuda::current_gpu().sm_count),
-      outputs_(SplitWorkspace::kSlotsPerBlock * blocks_ * group * head_dim),
-      log_sums_(SplitWorkspace::kSlotsPerBlock * blocks_ * group),
-      arrivals_(cuda::to_device(std::vector<unsigned>(blocks_))) {}
+    : sms_(cuda::current_gpu().sm_count),
+      outputs_(SplitWorkspace::kSlotsPerBlock * kMostBlocksPerSm * sms_ * group * head_dim),
+      log_sums_(SplitWorkspace::kSlotsPerBlock * kMostBlocksPerSm * sms_ * group),
+      arrivals_(cuda::to_device(std::vector<unsigned>(kMostBlocksPerSm * sms_))) {}
 
 void Decode::launch(const Params& params, cudaStream_t stream) const {
   const SplitWorkspace workspace{reinterpret_cast<float4*>(outputs_.data()), log_sums_.data(), arrivals_.data()};
   const KvLayout& layout = params.cache.layout;
   const auto start = layout.fp8 ? launcher_for<Fp8>(layout.head_dim) : launcher_for<Bf16>(layout.head_dim);
-  start(blocks_ / kMostBlocksPerSm, params, workspace, stream);
+  start(sms_, params, workspace, stream);
 }
 
 }  // namespace stoker::attention

@@ -13,7 +13,7 @@ class Decode {
   void launch(const Params& params, cudaStream_t stream) const;
 
  private:
-  int blocks_;  // at most
+  int sms_;
   cuda::DeviceBuffer<float> outputs_;
   cuda::DeviceBuffer<float> log_sums_;
   cuda::DeviceBuffer<unsigned> arrivals_;
