@@ -79,9 +79,15 @@ static bool leave_note(long call, const char* path) {
   return true;
 }
 
-// For a call that changes nothing. The init hears of it the first time, and again if the path has appeared since.
+// For a call that changes nothing. The init hears of it the first time, and again if the path has appeared since. It
+// hears of a relative path every time, because the working folder may have changed.
+//
+// The init looks at a path before the call is made. So a path that was missing is tested before it is used: otherwise a
+// program that waits for a file could find it, while the init has it down as missing.
 static long report_once(long call, const char* path, long third, long fourth) {
-  if (reported == NULL || path == NULL || path[0] != '/') return call_at(call, AT_FDCWD, path, third, fourth);
+  if (reported == NULL || path == NULL) return call_at(call, AT_FDCWD, path, third, fourth);
+  const bool is_absolute = path[0] == '/';
+  const int folder = is_absolute ? kUnreportedFolder : AT_FDCWD;
   uint64_t hash = call << 32 | (call == SYS_newfstatat ? fourth : 0);
   for (const char* letter = path; *letter != '\0'; ++letter) {
     hash = (hash ^ (unsigned char)*letter) * 0x9e3779b97f4a7c15;
@@ -90,13 +96,13 @@ static long report_once(long call, const char* path, long third, long fourth) {
   _Atomic uint64_t* entry = (_Atomic uint64_t*)&reported->known[hash % kKnownCalls];
   const uint64_t present = hash & ~1ULL;
   const uint64_t missing = hash | 1;
-  if (*entry == present) return call_at(call, kUnreportedFolder, path, third, fourth);
+  if (*entry == present) return call_at(call, folder, path, third, fourth);
   struct stat status;
-  if (*entry == missing && call_at(SYS_newfstatat, kUnreportedFolder, path, (long)&status, AT_SYMLINK_NOFOLLOW) != 0 &&
+  if (*entry == missing && call_at(SYS_newfstatat, folder, path, (long)&status, AT_SYMLINK_NOFOLLOW) != 0 &&
       errno == ENOENT) {
     return -1;
   }
-  const long result = call_at(call, leave_note(call, path) ? kUnreportedFolder : AT_FDCWD, path, third, fourth);
+  const long result = call_at(call, is_absolute && leave_note(call, path) ? folder : AT_FDCWD, path, third, fourth);
   if (result >= 0 || errno == EINVAL) *entry = present;  // readlink() says EINVAL of all but links
   if (result < 0 && errno == ENOENT) *entry = missing;
   return result;

@@ -126,6 +126,28 @@ def test_calls_that_are_reported_only_once_give_the_usual_results_and_miss_nothi
     wait_for(lambda: "none has appeared" in server.cli("status").stdout, "status to name the file")
 
 
+@pytest.mark.parametrize("spelling", ["str", "os.path.abspath"], ids=["relative", "absolute"])
+def test_a_file_that_appears_while_the_program_looks_for_it_is_no_change(app, folder, spelling):
+    """The program looks without a pause, so some of the files appear in the middle of a call."""
+    code = f"""
+        for name in map({spelling}, map("data/{{}}".format, range(40))):
+            os.path.exists(name)
+            Path(name + ".wanted").touch()
+            while not os.path.exists(name):
+                pass
+        answer = str
+    """
+
+    def deliver():
+        for number in range(40):
+            wait_for((folder / f"data/{number}.wanted").exists, "the program to wait")
+            (folder / f"data/{number}").touch()
+
+    threading.Thread(target=deliver, daemon=True).start()
+    server = app(code)
+    assert server.worker()["last_recovery"]["snapshot"], server.log()
+
+
 def test_no_file_is_missed_when_many_processes_read_more_than_their_notes_hold(app, folder):
     files = [folder / f"data/{number}{'-' * (number % 250)}" for number in range(9000)]
     for file in files:
