@@ -8,7 +8,7 @@ namespace stoker {
 void Traffic::record(const Exchange& exchange, const Visit& visit, bool in_access_log) {
   constexpr int kClientLeft = 499;  // nginx's
   constexpr size_t kLongestPath = 1024;
-  int status = exchange.ended() ? exchange.status() : kClientLeft;
+  int status = exchange.answered() ? exchange.status() : kClientLeft;
   if (visit.error_status != 0) status = visit.error_status;
   const Duration whole = Clock::now() - visit.arrived;
   const Duration first_byte = exchange.begun() ? exchange.begun_at() - visit.arrived : whole;

@@ -7,6 +7,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "supervisor/http/socket.h"
+#include "supervisor/http/stream_journal.h"
 
 namespace stoker {
 namespace {
@@ -144,6 +145,8 @@ Task<> Exchange::read_more(Instant deadline) {
   ask_for_body();
   return reader_.read_body(*body_, deadline);
 }
+
+bool Exchange::answered() const { return ended_ || (journal && journal->complete()); }
 
 void Exchange::probe_client() {
   if (!probed_ && !ended_ && (!begun() || chunked_)) {

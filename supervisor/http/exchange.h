@@ -88,6 +88,8 @@ class Exchange {
   bool begun() const { return status_ != 0; }
   bool body_begun() const { return body_begun_; }
   bool ended() const { return ended_; }
+  // Also true once a stream's last event has been sent. The `openai` client hangs up then, without waiting for the end.
+  bool answered() const;
   int status() const { return status_; }
   Instant begun_at() const { return begun_at_; }
 

@@ -34,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         for offset in range(len(start), size, 1 << 16):
             self.rfile.read(min(size - offset, 1 << 16))
         if b'"stream":true' in start.replace(b" ", b""):
-            return self.stream_half_an_answer(start)
+            return self.stream_without_ending(start)
         if b"poison" in start:
             os.kill(os.getpid(), signal.SIGKILL)
         if self.path == "/flood":
@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(text.encode())
 
-    def stream_half_an_answer(self, request):
+    def stream_without_ending(self, request):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Connection", "close")
@@ -69,7 +69,10 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(EVENT)
         if b"poison" in request:
             os.kill(os.getpid(), signal.SIGKILL)
-        self.wfile.write(EVENT + EVENT[:20])
+        if Path("bad-luck").exists():
+            Path("bad-luck").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.wfile.write(EVENT + (b"data: [DONE]\n\n" if b"finish" in request else EVENT[:20]))
         threading.Event().wait()
 
     def echo_websocket(self):

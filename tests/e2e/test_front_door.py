@@ -147,6 +147,17 @@ def test_the_access_log_has_a_line_for_each_request_and_no_secret(serving, mirro
     assert "hunter2" not in log.read_text()
 
 
+@pytest.mark.parametrize(("prompt", "status"), [("finish", 200), ("go on", 499)])
+def test_a_client_that_hangs_up_has_left_only_if_it_lacks_the_last_event(serving, mirror, prompt, status):
+    server = serving({"app": mirror(preset="vllm")}, access_log=True)
+    with server.http.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True}) as response:
+        assert ("[DONE]" in next(response.iter_text())) == (status == 200)
+    log = server.state / "access.jsonl"
+    wait_for(lambda: "/v1/completions" in log.read_text(), "its line")
+    assert json.loads(log.read_text().splitlines()[-1])["status"] == status
+    assert server.worker()["requests"]["answered"] == (status == 200)
+
+
 def test_an_env_file_is_read_again_at_a_reload_and_env_wins(serving, mirror, tmp_path):
     (tmp_path / "a.env").write_text("GREETING=first\n")
     (tmp_path / "b.env").write_text("export GREETING='second one'\n")

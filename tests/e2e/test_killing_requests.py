@@ -58,6 +58,18 @@ def test_a_request_that_is_answered_between_deaths_is_no_suspect(serving, mirror
             assert server.http.get("/wait").status_code == 200
 
 
+def test_a_request_whose_client_hangs_up_on_a_sound_answer_is_no_suspect(serving, mirror, tmp_path):
+    """The `openai` client hangs up at [DONE], which may be before the end of the response."""
+    server = serving({"app": mirror(restart_limit=2, restart_backoff="1ms")})
+    request = {"method": "POST", "url": "/", "json": {"prompt": "bad luck", "stream": True}}
+    for _ in range(4):
+        (tmp_path / "bad-luck").touch()
+        assert error_code(server.http.request(**request)) == "worker_fault"
+        with server.http.stream(**request) as response:
+            assert response.status_code == 200 and "one" in next(response.iter_lines())
+        wait_for(lambda: server.worker()["requests"]["running"] == 0, "the hang-up to be noticed")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("condition", ["hung", "busy", "waiting for a client"])
 def test_vllms_preset_replaces_only_an_engine_that_hangs(serving, mirror, tmp_path, condition):

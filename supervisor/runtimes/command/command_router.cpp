@@ -1,5 +1,6 @@
 #include "supervisor/runtimes/command/command_router.h"
 
+#include "base/finally.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "config/engines.h"
@@ -122,7 +123,28 @@ Task<Json> CommandRouter::serve(Exchange& exchange, Instant arrived, Json journa
   }
 }
 
-// Forwards a request once, and notes what the outcome says about it. `trial` is empty unless it is a suspect.
+// `trial` is empty unless the request is a suspect. It is released here if the request outlasts its trial.
+Task<Forwarded> CommandRouter::forward(CommandInstance& instance, Exchange& exchange, Forwarding forwarding,
+                                       Mutex::Lock& trial) {
+  std::optional<Timer> acquittal;
+  std::optional<Timer> adjournment;
+  if (trial) {
+    const Digest fingerprint = exchange.fingerprint();
+    acquittal.emplace([this, fingerprint, &trial] {
+      suspects_.acquit(fingerprint);
+      trial.reset();
+    });
+    acquittal->set(after(suspects_.trial_time(fingerprint, Clock::now())));
+    // A subscription may have been open for an hour at each death. The other suspects cannot wait twice that long.
+    adjournment.emplace([&] {
+      if (exchange.body_begun()) trial.reset();
+    });
+    adjournment->set(after(context_.config.hold_timeout / 2));
+  }
+  co_return co_await instance.forward(exchange, std::move(forwarding));
+}
+
+// Forwards a request once, and notes what the outcome says about it.
 Task<Forwarded> CommandRouter::deliver(std::shared_ptr<CommandInstance> instance, Exchange& exchange,
                                        Forwarding forwarding, Mutex::Lock trial) {
   using Outcome = Forwarded::Outcome;
@@ -131,29 +153,21 @@ Task<Forwarded> CommandRouter::deliver(std::shared_ptr<CommandInstance> instance
   const bool found_it_idle = instance->requests() == 0;
   const uint64_t deliveries_before = instance->deliveries();
   const size_t events_before = events_delivered(exchange);
-  std::optional<Timer> acquittal;
-  std::optional<Timer> adjournment;
-  if (trial) {
-    acquittal.emplace([&] {
-      suspects_.acquit(fingerprint);
-      trial.reset();
+  Forwarded result;
+  bool broke_off = false;  // for good: a stream that goes on from where it was is judged by what happens there
+  bool cleared = false;
+  {
+    // This runs too if the client hangs up, which cancels the task.
+    const Finally judge([&] {
+      const bool advanced = exchange.journal ? events_delivered(exchange) > events_before : exchange.body_begun();
+      cleared = exchange.answered() || (advanced && !broke_off);
+      if (exchange.answered()) ++answered_;
+      if ((advanced || cleared) && !exchange.demand.polling) ++progress_;
+      if (cleared) suspects_.acquit(fingerprint);
     });
-    acquittal->set(began + suspects_.trial_time(fingerprint, began));
-    // A subscription may have been open for an hour at each death. The other suspects cannot wait twice that long.
-    adjournment.emplace([&] {
-      if (exchange.body_begun()) trial.reset();
-    });
-    adjournment->set(began + context_.config.hold_timeout / 2);
+    result = co_await forward(*instance, exchange, std::move(forwarding), trial);
+    broke_off = result.outcome != Outcome::kAnswered && result.outcome != Outcome::kInterrupted;
   }
-  const Forwarded result = co_await instance->forward(exchange, std::move(forwarding));
-  acquittal.reset();
-  adjournment.reset();
-  if (result.outcome == Outcome::kAnswered) ++answered_;
-  // A stream that goes on from where it was is judged by what happens there. Any other must start over.
-  const bool advanced = exchange.journal ? events_delivered(exchange) > events_before : exchange.body_begun();
-  const bool cleared = exchange.ended() || (advanced && result.outcome == Outcome::kInterrupted);
-  if ((advanced || cleared) && !exchange.demand.polling) ++progress_;
-  if (cleared) suspects_.acquit(fingerprint);
   if (exchange.ended()) co_return result;
 
   const Suspects::Death death{instance->pid(), Clock::now() - began,

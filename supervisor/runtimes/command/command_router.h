@@ -26,6 +26,7 @@ class CommandRouter : public Router {
  private:
   std::shared_ptr<CommandInstance> idlest_replica() const;
   Task<> begin_journal(Exchange& exchange);
+  Task<Forwarded> forward(CommandInstance& instance, Exchange& exchange, Forwarding forwarding, Mutex::Lock& trial);
   Task<Forwarded> deliver(std::shared_ptr<CommandInstance> instance, Exchange& exchange, Forwarding forwarding,
                           Mutex::Lock trial);
 
