@@ -68,8 +68,7 @@ struct Shared {
   typename Queries<Shape::kHeadDim>::Room queries;
 };
 
-// A padding row has one page with no tokens, so that some block writes its output.
-__device__ __forceinline__ int pages_for(int length) { return max(blocks_for(length, kPageTokens), 1); }
+__device__ __forceinline__ int pages_for(int length) { return blocks_for(length, kPageTokens); }
 
 // What a sequence's query sees. The pages before its window are left out, and its length counts from the next one.
 struct Visible {
@@ -101,7 +100,9 @@ struct Cursor : Visible {
     page = at_last_page() ? 0 : page + 1;
     if (page > 0 || ++kv_head < params.cache.layout.kv_heads) return;
     kv_head = 0;
-    static_cast<Visible&>(*this) = Visible::of(params, ++sequence);
+    do {
+      static_cast<Visible&>(*this) = Visible::of(params, ++sequence);
+    } while (length == 0);
   }
 };
 
@@ -153,8 +154,8 @@ class PageLoader {
       const auto* keys = static_cast<const typename Shape::Element*>(params_.cache.base) +
                          layout.keys(page_, params_.layer, cursor_.kv_head) + warp_ * kWarpTokens * Shape::kHeadDim;
       const int valid = cursor_.tokens_left(warp_);
-      start_copy_rows<kWarpThreads>(stage.page.keys, keys, valid);
-      start_copy_rows<kWarpThreads>(stage.page.values, keys + layout.values(0, 0, 0), valid);
+      start_copy_rows<kWarpThreads, Reads::kOnce>(stage.page.keys, keys, valid);
+      start_copy_rows<kWarpThreads, Reads::kOnce>(stage.page.values, keys + layout.values(0, 0, 0), valid);
       if (--pages_left_ > 0) {
         cursor_.advance(params_);
         look_up_page();
@@ -166,7 +167,7 @@ class PageLoader {
  private:
   // Done a page early, to hide the latency.
   __device__ __forceinline__ void look_up_page() {
-    page_ = cursor_.length > 0 ? __ldg(pages_of(params_, cursor_.sequence) + cursor_.skipped_pages + cursor_.page) : 0;
+    page_ = __ldg(pages_of(params_, cursor_.sequence) + cursor_.skipped_pages + cursor_.page);
   }
 
   const Params& params_;
@@ -245,6 +246,19 @@ __device__ __forceinline__ void finish_head(const Params& params, const SplitWor
   }
 }
 
+// Padding rows are not in the list of pages. They lie side by side, and a head costs as much as two pages, so the block
+// that had them all would end long after the others.
+template <int kHeadDim>
+__device__ __forceinline__ void clear_padding_rows(const Params& params) {
+  const int packs = params.heads() * kHeadDim * sizeof(Bf16) / sizeof(uint4);
+  for (int64_t row = blockIdx.x; row < params.batch.sequences; row += gridDim.x) {
+    if (__ldg(params.batch.kv_lengths + row) > 0) continue;
+    cuda::wait_for_earlier_kernels();
+    auto* output = reinterpret_cast<uint4*>(params.batch.output) + row * packs;
+    for (int pack = threadIdx.x; pack < packs; pack += kThreads) output[pack] = {};
+  }
+}
+
 template <typename Shape>
 __global__ __launch_bounds__(kThreads, Shape::kBlocksPerSm) void decode_kernel(const __grid_constant__ Params params,
                                                                                const SplitWorkspace workspace) {
@@ -254,8 +268,8 @@ __global__ __launch_bounds__(kThreads, Shape::kBlocksPerSm) void decode_kernel(c
   auto& shared = *reinterpret_cast<Shared<Shape>*>(memory);
 
   const Run run = find_run(params);
-  // Block 0 always has pages and waits, so the kernel still ends after those before it.
-  if (run.pages == 0) return;
+  // Block 0 has pages or a padding row and waits, so the kernel still ends after those before it.
+  if (run.pages == 0) return clear_padding_rows<kHeadDim>(params);
 
   const int warp = warp_index();
   PageLoader<Shape> loader(params, run, warp);
@@ -266,6 +280,7 @@ __global__ __launch_bounds__(kThreads, Shape::kBlocksPerSm) void decode_kernel(c
   }
   cuda::wait_for_earlier_kernels();
   cuda::let_next_kernel_start();  // any sooner, and its blocks would fill the SMs with requests ahead of ours
+  clear_padding_rows<kHeadDim>(params);
 
   Cursor cursor = run.start;
   Queries<kHeadDim> queries(shared.queries);

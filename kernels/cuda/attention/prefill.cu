@@ -30,7 +30,7 @@ __device__ __forceinline__ void start_copy_queries(WarpRows<kHeadDim>& to, const
     const int row = index / to.kRowChunks;
     const int chunk = index % to.kRowChunks;
     const Bf16* from = params.batch.queries + tiling.offset_of(tile, first_row + row, params.batch.query_stride);
-    start_copy(to.chunks[row][chunk], from + 8 * chunk, tiling.has_row(tile, first_row + row));
+    cuda::copy_piece(shared_address(&to.chunks[row][chunk]), from + 8 * chunk, tiling.has_row(tile, first_row + row));
   }
 }
 

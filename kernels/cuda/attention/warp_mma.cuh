@@ -2,6 +2,7 @@
 
 #include "kernels/common/bf16.h"
 #include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/support/device_math.cuh"
 
 // The copies and products of the portable kernels: cp.async, ldmatrix and mma.sync.
 
@@ -21,14 +22,9 @@ struct SwizzledRows {
   }
 };
 
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+using cuda::shared_address;
 
-// Unless `wanted`, writes zeros and does not read.
-__device__ __forceinline__ void start_copy(uint4& to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&to)), "l"(from),
-               "r"(wanted ? 16 : 0)
-               : "memory");
-}
+enum class Reads : uint8_t { kAgain, kOnce };
 
 // Closes a group of copies, which may be empty.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -40,15 +36,20 @@ __device__ __forceinline__ void wait_for_copies() {
 }
 
 // kThreads neighbouring threads copy the first `valid` rows, and zero the rest: a weight of zero does not cancel NaN.
-template <int kThreads, int kHeadDim, int kRows, typename Element>
+template <int kThreads, Reads kReads = Reads::kAgain, int kHeadDim, int kRows, typename Element>
 __device__ __forceinline__ void start_copy_rows(SwizzledRows<kHeadDim, kRows, Element>& to, const Element* from,
                                                 int valid) {
   constexpr int kRowChunks = SwizzledRows<kHeadDim, kRows, Element>::kRowChunks;
+  constexpr auto kCopy = kReads == Reads::kOnce ? cuda::stream_piece : cuda::copy_piece;
   const int thread = threadIdx.x % kThreads;
+  const auto place_of = [&](int row) { return shared_address(&to.at(row, thread % kRowChunks)); };
+  const uint32_t first_place = place_of(thread / kRowChunks);
+  // The shuffle changes nothing, but hides the part of the address that all lanes share: see stream_piece().
+  const uint32_t base = kReads == Reads::kOnce ? __shfl_sync(kAllLanes, first_place, lane_index()) : first_place;
 #pragma unroll
   for (int first = 0; first < kRows; first += kThreads / kRowChunks) {
     const int row = first + thread / kRowChunks;
-    start_copy(to.at(row, thread % kRowChunks), from + first * kHeadDim + to.kChunkValues * thread, row < valid);
+    kCopy(base + (place_of(row) - first_place), from + first * kHeadDim + to.kChunkValues * thread, row < valid);
   }
 }
 

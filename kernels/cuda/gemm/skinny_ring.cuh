@@ -51,23 +51,6 @@ __device__ inline uint32_t further(uint32_t address, int lines, int pieces) {
          pieces / kBankPieces * kBankPieces * kPieceBytes;
 }
 
-// Copies one piece asynchronously, or zeroes it without reading.
-__device__ inline void copy_piece(uint32_t to, const std::byte* from, bool exists) {
-  asm volatile(
-      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to),
-      "l"(from), "r"(uint32_t{exists})
-      : "memory");
-}
-
-// The same for a piece that is read once, and should not displace what other kernels keep in L2.
-__device__ inline void stream_piece(uint32_t to, const std::byte* from, bool exists) {
-  asm volatile(
-      "{ .reg .pred skip; .reg .b64 once; setp.eq.u32 skip, %2, 0; createpolicy.fractional.L2::evict_first.b64 once;"
-      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, once; }" ::"r"(to),
-      "l"(from), "r"(uint32_t{exists})
-      : "memory");
-}
-
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until fewer than `stages` groups are pending. The instruction takes only a constant.

@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include <cstdint>
+#include <numbers>
 
 #include "kernels/common/bf16.h"
 
@@ -72,13 +73,33 @@ struct Pack {
   }
 
  private:
+  // If the compiler saw the two halves, it might keep each in a register of its own.
   __device__ uint32_t pair(int index) const {
-    const __nv_bfloat162_raw both = __floats2bfloat162_rn(values[index], values[index + 1]);
-    return both.x | uint32_t{both.y} << 16;
+    uint32_t both;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(values[index + 1]), "f"(values[index]));
+    return both;
   }
 };
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Copies a piece of 16 bytes into shared memory asynchronously, or zeroes it without reading.
+__device__ inline void copy_piece(uint32_t to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{exists})
+      : "memory");
+}
+
+// The same for a piece that is read once, and should not displace what other kernels keep in L2. If ptxas 13.0
+// finds a part of `to` that is the same for all lanes, it may make an illegal instruction; test_machine_code.py checks.
+__device__ inline void stream_piece(uint32_t to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred skip; .reg .b64 once; setp.eq.u32 skip, %2, 0; createpolicy.fractional.L2::evict_first.b64 once;"
+      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, once; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{exists})
+      : "memory");
+}
 
 // Each lane names a piece of 16 bytes in shared memory. Every eight lanes' pieces become one register of an MMA's
 // operand.
@@ -94,7 +115,12 @@ __device__ inline float inverse_rms(float sum_of_squares, int count, float epsil
   return rsqrtf(sum_of_squares / count + epsilon);
 }
 
-__device__ inline float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+// __expf() would spend three more instructions on results that are too small to change the sum.
+__device__ inline float swiglu(float gate, float up) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-std::numbers::log2e_v<float> * gate));
+  return __fdividef(gate, 1 + power) * up;
+}
 
 // `rotation` is a cosine and a sine.
 __device__ inline void rotate(float& first, float& second, float2 rotation) {
