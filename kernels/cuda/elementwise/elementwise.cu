@@ -9,6 +9,7 @@ namespace stoker::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kRopeThreads = 128;  // most models then leave no block half empty
 
 __device__ void copy_row(const Bf16* from, int width, float scale, Bf16* to) {
   for (int column = threadIdx.x * kPackElements; column < width; column += kThreads * kPackElements) {
@@ -81,7 +82,7 @@ __global__ void rope_kernel(const Parts products, Bf16* qkv, const RopeStore rop
   const int head_dim = rope.layout.head_dim;
   const int half = head_dim / 2;
   const int threads_per_head = half / kPackElements;
-  const int thread = blockIdx.y * kThreads + threadIdx.x;
+  const int thread = blockIdx.y * kRopeThreads + threadIdx.x;
   const int head = thread / threads_per_head;
   const int offset = thread % threads_per_head * kPackElements;
   const bool exists = head < rope.all_heads();
@@ -96,7 +97,10 @@ __global__ void rope_kernel(const Parts products, Bf16* qkv, const RopeStore rop
   const int32_t slot = rope.slots[row_index];
 
   HeadPart part{};
+  HeadPart rotations{};  // four cosines and sines in each
   if (exists) {
+    const auto* first = reinterpret_cast<const float*>(rope.rotations + row_index * half + offset);
+    if (rope.is_rotated(head)) rotations = {Pack::load(first), Pack::load(first + kPackElements)};
     part = {sum_of<kMostParts>(products, width, column), sum_of<kMostParts>(products, width, column + half)};
     apply_scales(products, column, part.first);
     apply_scales(products, column + half, part.second);
@@ -120,16 +124,19 @@ __global__ void rope_kernel(const Parts products, Bf16* qkv, const RopeStore rop
     }
   }
   if (rope.is_rotated(head)) {
-    const float2* rotations = rope.rotations + row_index * half + offset;
-    for (int i = 0; i < kPackElements; ++i) rotate(part.first[i], part.second[i], rotations[i]);
+#pragma unroll
+    for (int i = 0; i < kPackElements; ++i) {
+      const Pack& four = i < kPackElements / 2 ? rotations.first : rotations.second;
+      rotate(part.first[i], part.second[i], {four[2 * i % kPackElements], four[2 * i % kPackElements + 1]});
+    }
   }
   const HeadPlace place(rope, qkv + row_index * width, head, slot);
   place.store(offset, part.first);
   place.store(offset + half, part.second);
 }
 
-LaunchShape over_rows(int rows, int threads_per_row = kThreads) {
-  return {.grid = dim3(rows, ceil_div(threads_per_row, kThreads)), .block = dim3(kThreads)};
+LaunchShape over_rows(int rows, int threads_per_row = kThreads, int block = kThreads) {
+  return {.grid = dim3(rows, ceil_div(threads_per_row, block)), .block = dim3(block)};
 }
 
 }  // namespace
@@ -152,8 +159,8 @@ void finish_parts(const Parts& parts, int rows, int width, bool add, Bf16* outpu
 
 void rope_and_store(const Parts& products, Bf16* qkv, int rows, const RopeStore& rope, cudaStream_t stream) {
   const int threads_per_row = rope.all_heads() * rope.layout.head_dim / (2 * kPackElements);
-  launch(products.count == 1 ? rope_kernel<1> : rope_kernel<Parts::kMost>, over_rows(rows, threads_per_row), stream,
-         products, qkv, rope);
+  launch(products.count == 1 ? rope_kernel<1> : rope_kernel<Parts::kMost>,
+         over_rows(rows, threads_per_row, kRopeThreads), stream, products, qkv, rope);
 }
 
 }  // namespace stoker::cuda

@@ -18,86 +18,134 @@ struct WarpRoom {
   __device__ __forceinline__ uint4& pack_at(int row, int pack) { return lines[row][pack ^ row % kLinePacks]; }
 };
 
-// Of each eight columns, an *octet*, a thread holds two: first for the row lane / 4, and then for the eighth after it.
-template <int kColumns, bool kFp8>
-class TileFinish {
- public:
-  using Sums = float[kColumns / 2];
+// Where a warp's rows of a tile begin.
+struct Corner {
+  int row;
+  int column;
+  int part;
+};
 
-  // Starts the loads of the scales, which then arrive while the tile is multiplied.
-  __device__ __forceinline__ TileFinish(const Job& job, WarpRoom& room, int first_row, int first_column, int part)
-      : job_(job), room_(room), first_row_(first_row), first_column_(first_column), part_(part) {
-    if constexpr (kFp8) {
-      const int within = lane() * kPackElements;
-      const int column = first_column + within / (kColumns / 2) * job.half_distance + within % (kColumns / 2);
-      column_scales_ = Pack::load(job.fp8_weights.scales + min(column, job.shape.columns - kPackElements));
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+// The scales of a warp's rows and columns in FP8. They arrive while the tile is multiplied.
+template <int kColumns>
+struct TileScales {
+  static_assert(kColumns <= kWarpSize * kPackElements);
+
+  __device__ __forceinline__ void start_loads(const Job& job, const Corner& corner) {
+    const int within = lane() * kPackElements;
+    const int column = corner.column + within / (kColumns / 2) * job.half_distance + within % (kColumns / 2);
+    columns = Pack::load(job.fp8_weights.scales + min(column, job.shape.columns - kPackElements));
 #pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        row_scales_[which] = job.fp8_input.scales[min(first_row + lane() / 4 + 8 * which, job.shape.rows - 1)];
-      }
+    for (int which = 0; which < 2; ++which) {
+      rows[which] = job.fp8_input.scales[min(corner.row + lane() / 4 + 8 * which, job.shape.rows - 1)];
     }
   }
 
-  __device__ __forceinline__ void write(const Sums& sums) const {
-    if (first_row_ >= job_.shape.rows) return;
+  Pack columns;
+  float rows[2];
+};
+
+// A tile's products in bf16. They take half the registers of its sums, so they can wait beside the next tile's sums,
+// and be written piece by piece while the tensor cores work on those.
+//
+// Of each eight columns, an *octet*, a thread holds two: first for the row lane / 4, and then for the eighth after it.
+// A *square* is two octets.
+template <int kColumns, bool kFp8>
+class TileProducts {
+ public:
+  static constexpr int kSquares = kColumns / 16;
+  static constexpr int kPieces = kSquares / 2;
+  static_assert(kSquares % 2 == 0);
+
+  __device__ __forceinline__ TileProducts(const Job& job, WarpRoom& room) : job_(job), room_(room) {}
+
+  // Every piece of the tile before must have been written.
+  __device__ __forceinline__ void take(const float (&sums)[kColumns / 2], const TileScales<kColumns>& scales,
+                                       const Corner& corner) {
+    corner_ = corner;
     if constexpr (kFp8) {
-      column_scales_.store(room_.column_scales + lane() * kPackElements);
+      __syncwarp();
+      scales.columns.store(room_.column_scales + lane() * kPackElements);
       __syncwarp();
     }
-    if (job_.shape.finish != Finish::kSwiGlu) {
-      return write_octets<kOctets>([&](int octet) { return products(sums, octet); });
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      Pack values;
+#pragma unroll
+      for (int i = 0; i < kPackElements; ++i) {
+        values[i] = sums[square * kPackElements + i];
+        if constexpr (kFp8) {
+          const float2 two = reinterpret_cast<const float2*>(room_.column_scales)[8 * square + i / 4 * 4 + lane() % 4];
+          values[i] = values[i] * (i % 2 == 0 ? two.x : two.y) * scales.rows[i / 2 % 2];
+        }
+      }
+      squares_[square] = values.as_bf16();
     }
-    write_octets<kOctets / 2>([&](int octet) {
-      const float4 gate = products(sums, octet);
-      const float4 up = products(sums, kOctets / 2 + octet);
-      return float4{swiglu(gate.x, up.x), swiglu(gate.y, up.y), swiglu(gate.z, up.z), swiglu(gate.w, up.w)};
-    });
+  }
+
+  // In order, from 0 to kPieces - 1.
+  __device__ __forceinline__ void write_piece(int piece) const {
+    if (corner_.row >= job_.shape.rows) return;
+    if (job_.shape.finish == Finish::kSwiGlu) {
+      Pack gate = Pack::of(square_at<0, 1>(piece));
+      const Pack up = Pack::of(square_at<kPieces, 1>(piece));
+#pragma unroll
+      for (int i = 0; i < kPackElements; ++i) gate[i] = swiglu(gate[i], up[i]);
+      stage(piece, gate.as_bf16());
+      write_if_whole(piece, kPieces);
+    } else {
+      stage(2 * piece, square_at<0, 2>(piece));
+      stage(2 * piece + 1, square_at<1, 2>(piece));
+      write_if_whole(2 * piece + 1, kSquares);
+    }
   }
 
  private:
-  static constexpr int kOctets = kColumns / 8;
-  static_assert(kOctets % 4 == 0 && kColumns <= kWarpSize * kPackElements);
+  static constexpr int kLineSquares = kLinePacks / 2;
 
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
-  __device__ __forceinline__ float4 products(const Sums& sums, int octet) const {
-    const float4 four{sums[4 * octet], sums[4 * octet + 1], sums[4 * octet + 2], sums[4 * octet + 3]};
-    if constexpr (!kFp8) return four;
-    const float2 scales = reinterpret_cast<const float2*>(room_.column_scales)[4 * octet + lane() % 4];
-    return {four.x * scales.x * row_scales_[0], four.y * scales.y * row_scales_[0], four.z * scales.x * row_scales_[1],
-            four.w * scales.y * row_scales_[1]};
+  // squares_[kFirst + kStride * piece]. A plain index would move the array out of the registers.
+  template <int kFirst, int kStride>
+  __device__ __forceinline__ uint4 square_at(int piece) const {
+    uint4 square = squares_[kFirst];
+#pragma unroll
+    for (int each = 1; each < kPieces; ++each) {
+      if (each == piece) square = squares_[kFirst + kStride * each];
+    }
+    return square;
   }
 
-  template <int kCount, typename Values>
-  __device__ __forceinline__ void write_octets(Values values_at) const {
-#pragma unroll
-    for (int first = 0; first < kCount; first += kLinePacks) {
-      const int packs = min(kCount - first, kLinePacks);
-#pragma unroll
-      for (int pack = 0; pack < packs; pack += 2) {
-        const float4 left = values_at(first + pack);
-        const float4 right = values_at(first + pack + 1);
-        const Pack values{{left.x, left.y, left.z, left.w, right.x, right.y, right.z, right.w}};
-        store_fragments(&room_.pack_at(lane() % kWarpRows, pack + lane() / kWarpRows), values.as_bf16());
-      }
-      __syncwarp();
-      write_lines(first_column_ + first * kPackElements, packs);
-      __syncwarp();
-    }
+  __device__ __forceinline__ void stage(int square, uint4 values) const {
+    store_fragments(&room_.pack_at(lane() % kWarpRows, square % kLineSquares * 2 + lane() / kWarpRows), values);
+  }
+
+  // Writes the staged lines if that square of the output was the last of them.
+  __device__ __forceinline__ void write_if_whole(int square, int squares) const {
+    const int staged = square % kLineSquares + 1;
+    if (staged < kLineSquares && square + 1 < squares) return;
+    __syncwarp();
+    write_lines(corner_.column + square / kLineSquares * kLinePacks * kPackElements, 2 * staged);
+    __syncwarp();
   }
 
   __device__ __forceinline__ void write_lines(int first_column, int packs) const {
+    constexpr int kRowsAtOnce = kWarpSize / kLinePacks;
+    constexpr int kRounds = kWarpRows / kRowsAtOnce;
     const int stride = output_stride(job_.shape);
     const int pack = lane() % kLinePacks;
+    const int row = lane() / kLinePacks;
     const int column = first_column + pack * kPackElements;
+    const int rows_left = pack < packs && column < stride ? job_.shape.rows - corner_.row - row : 0;
+    Bf16* to =
+        static_cast<Bf16*>(job_.output) + int64_t{corner_.part * job_.shape.rows + corner_.row + row} * stride + column;
+    uint4 values[kRounds];
 #pragma unroll
-    for (int first = 0; first < kWarpRows; first += kWarpSize / kLinePacks) {
-      const int row = first + lane() / kLinePacks;
-      const uint4 values = room_.pack_at(row, pack);
-      if (pack >= packs || column >= stride || first_row_ + row >= job_.shape.rows) continue;
-      const int64_t line = part_ * job_.shape.rows + first_row_ + row;
-      auto* to = reinterpret_cast<uint4*>(static_cast<Bf16*>(job_.output) + line * stride + column);
-      job_.shape.finish == Finish::kAdd ? add_to(to, values) : __stcg(to, values);
+    for (int i = 0; i < kRounds; ++i) values[i] = room_.pack_at(row + i * kRowsAtOnce, pack);
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      auto* line = reinterpret_cast<uint4*>(to + i * kRowsAtOnce * stride);
+      if (i * kRowsAtOnce >= rows_left) continue;
+      job_.shape.finish == Finish::kAdd ? add_to(line, values[i]) : __stcg(line, values[i]);
     }
   }
 
@@ -117,11 +165,8 @@ class TileFinish {
 
   const Job& job_;
   WarpRoom& room_;
-  int first_row_;
-  int first_column_;
-  int part_;
-  Pack column_scales_ = {};
-  float row_scales_[2] = {};
+  Corner corner_{};
+  uint4 squares_[kSquares] = {};
 };
 
 }  // namespace stoker::cuda::large

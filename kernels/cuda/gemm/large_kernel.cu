@@ -1,6 +1,6 @@
 // A cluster of two blocks stays on its SMs, and computes one tile after another. In each block one thread streams the
-// input and half of the weights through a ring in shared memory, and two warpgroups multiply, 64 rows each. While they
-// finish a tile, the ring already fills with the next.
+// input and half of the weights through a ring in shared memory, and two warpgroups multiply, 64 rows each. They write
+// a tile's products during the first steps of the next tile, so that the tensor cores do not wait for that.
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for 224 columns
 
@@ -122,16 +122,21 @@ __device__ __forceinline__ void start_step(float (&sums)[kCount], bool is_first,
 
 template <typename Atom, int kColumns, bool kFp8>
 __device__ __forceinline__ void compute_tiles(const Job& job, Shared<kColumns>& shared, int warp) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  const auto release = [&](int stage) { Barrier::arrive(&shared.emptied[stage], lane, lane < kClusterBlocks); };
+  using Products = TileProducts<kColumns, kFp8>;
+  const auto release = [&](int stage) { Barrier::arrive(&shared.emptied[stage], lane(), lane() < kClusterBlocks); };
   const int warpgroup_row = warp / kWarpgroupWarps * kWarpgroupWarps * kWarpRows;
+  const int end = job.tiles() * job.splits;
+  const bool has_a_step_for_each_piece = job.steps >= Products::kPieces * job.splits;
   wait_for_earlier_kernels();
   Cursor cursor;
   float sums[kColumns / 2] = {};
-  for (int index = Tile::first(); index < job.tiles() * job.splits; index += Tile::stride()) {
+  Products products(job, shared.rooms[warp]);
+  int unwritten_pieces = 0;
+  for (int index = Tile::first(); index < end; index += Tile::stride()) {
     const Tile tile(job, index);
-    const TileFinish<kColumns, kFp8> finish(job, shared.rooms[warp], tile.first_row + warp * kWarpRows,
-                                            tile.first_column, tile.part);
+    const Corner corner{tile.first_row + warp * kWarpRows, tile.first_column, tile.part};
+    TileScales<kColumns> scales;
+    if constexpr (kFp8) scales.start_loads(job, corner);
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, cursor.advance(shared.kStages)) {
@@ -142,11 +147,17 @@ __device__ __forceinline__ void compute_tiles(const Job& job, Shared<kColumns>& 
       pin(sums);
       if (step > 0) release(previous);
       previous = cursor.stage;
+      if (step < unwritten_pieces) products.write_piece(step);
     }
     cute::warpgroup_wait<0>();
     pin(sums);
     release(previous);
-    finish.write(sums);
+    products.take(sums, scales, corner);
+    unwritten_pieces = Products::kPieces;
+    if (has_a_step_for_each_piece && index + Tile::stride() < end) continue;
+#pragma unroll
+    for (int piece = 0; piece < Products::kPieces; ++piece) products.write_piece(piece);
+    unwritten_pieces = 0;
   }
   __syncwarp();
   cute::cluster_sync();  // the other block may still be releasing stages in this one

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "base/error.h"
@@ -107,10 +108,11 @@ std::span<const Projection> Tuner::prepare(std::span<const Projection> samples) 
 
 std::optional<Tuner::Trial> Tuner::try_out(std::span<const Projection> chain, const Method& method, int runs) {
   try {
-    // A graph keeps the cost of launching out of the times. The eviction adds the same to each.
+    // A graph keeps the cost of launching out of the times. The eviction adds the same to each. Parts that are left
+    // over do not count, since in a step the next norm adds them as it goes.
     Graph graph(stream_, [&] {
       evict();
-      for (const Projection& sample : chain) projector_.run(sample, method, stream_);
+      for (const Projection& sample : chain) std::ignore = projector_.start(sample, method, stream_);
     });
     const Timing timing = time_on_gpu(stream_, runs, [&] { graph.launch(stream_); });
     return Trial{method, std::move(graph), timing};

@@ -345,6 +345,23 @@ TEST_P(LargeTest, RefusesWhatItCannotRun) {
   }
 }
 
+// With more tiles than clusters, and enough steps, a tile is written while the next one is multiplied.
+class LargeOverlapTest : public LargeTest {};
+INSTANTIATE_TEST_SUITE_P(Rows, LargeOverlapTest, ::testing::Values(129), ::testing::PrintToStringParamName());
+
+TEST_P(LargeOverlapTest, EveryFinish) {
+  constexpr int kColumns = 17440;
+  for (const bool fp8 : {false, true}) {
+    const auto shape = [&](Finish finish) { return ProjectionShape{kColumns, fp8 ? 912 : 456, finish, rows(), fp8}; };
+    const Problem stored(shape(Finish::kStore), false);
+    stored.expect(stored.products, kBf16Error, variants());
+    const Problem added(shape(Finish::kAdd), false);
+    added.expect(added.sums(), kBf16Error, variants());
+    const Problem gated(shape(Finish::kSwiGlu), false);
+    gated.expect(reference::apply_gate(gated.products, kColumns / 2), fp8 ? 2 * kFp8Error : kBf16Error, variants());
+  }
+}
+
 // The input lacks some parts with scales, as the projection before may leave it. The widest does not fit the registers.
 TEST_P(ProjectionTest, AddsAnAddendToItsInputFirst) {
   for (const auto& [inner, count, fp8] :
