@@ -123,6 +123,11 @@ ensure_cutlass() {
   ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-cutlass"
 }
 
+ensure_cuda_tile() {
+  cuda_tool nvcc >/dev/null || return 0
+  ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-cuda-tile"
+}
+
 ensure_llama_server() { ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-llama-server"; }
 
 ensure_xgrammar() { ensure_venv && PYTHON=$venv/bin/python "$root/tools/get-xgrammar"; }

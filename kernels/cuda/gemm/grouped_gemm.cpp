@@ -9,25 +9,26 @@
 namespace stoker::cuda {
 namespace {
 
-std::vector<grouped::Kernel> usable_grouped_kernels() {
+std::vector<grouped::Kernel> usable_grouped_kernels([[maybe_unused]] const ProjectionShape& shape) {
   std::vector<grouped::Kernel> kernels = grouped::portable_kernels();
-  if constexpr (STOKER_CUTLASS) {
-    if (current_gpu().compute_capability == 90)
-      std::ranges::copy(grouped::hopper_kernels(), std::back_inserter(kernels));
+  if (current_gpu().compute_capability != 90) return kernels;
+  if constexpr (STOKER_CUTLASS) std::ranges::copy(grouped::hopper_kernels(), std::back_inserter(kernels));
+  if constexpr (STOKER_TILE) {
+    if (!shape.fp8) std::ranges::copy(grouped::tile_kernels(), std::back_inserter(kernels));
   }
   return kernels;
 }
 
 }  // namespace
 
-std::vector<GroupedVariant> grouped_variants() {
+std::vector<GroupedVariant> grouped_variants(const ProjectionShape& shape) {
   std::vector<GroupedVariant> variants;
-  std::ranges::transform(usable_grouped_kernels(), std::back_inserter(variants), &grouped::Kernel::variant);
+  std::ranges::transform(usable_grouped_kernels(shape), std::back_inserter(variants), &grouped::Kernel::variant);
   return variants;
 }
 
 void grouped_gemm(const Projection& projection, GroupedVariant variant, cudaStream_t stream) {
-  const std::vector<grouped::Kernel> kernels = usable_grouped_kernels();
+  const std::vector<grouped::Kernel> kernels = usable_grouped_kernels(projection.shape);
   std::ranges::find(kernels, variant, &grouped::Kernel::variant)->launch(projection, stream);
 }
 

@@ -111,13 +111,13 @@ class Loader {
     if (step < steps()) {
 #pragma unroll
       for (int i = 0; i < Tile::kColumns / kCopyLines; ++i) {
-        skinny::copy_piece(to + i * kCopyLines * kLineBytes, weights_ + i * weights_stride_ + offset,
-                           inside && i < weight_lines_);
+        copy_piece(to + i * kCopyLines * kLineBytes, weights_ + i * weights_stride_ + offset,
+                   inside && i < weight_lines_);
       }
 #pragma unroll
       for (int i = 0; i < Tile::kRows / kCopyLines; ++i) {
-        skinny::copy_piece(to + (Tile::kColumns + i * kCopyLines) * kLineBytes, inputs_[i] + offset,
-                           inside && i < input_lines_);
+        copy_piece(to + (Tile::kColumns + i * kCopyLines) * kLineBytes, inputs_[i] + offset,
+                   inside && i < input_lines_);
       }
     }
     skinny::end_copy_group();

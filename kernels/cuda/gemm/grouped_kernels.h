@@ -18,4 +18,7 @@ std::vector<Kernel> portable_kernels();
 // For sm_90 alone. Defined only in a build with CUTLASS.
 std::vector<Kernel> hopper_kernels();
 
+// For bf16 on sm_90 alone. Defined only in a build with a compiler for CUDA Tile C++.
+std::vector<Kernel> tile_kernels();
+
 }  // namespace stoker::cuda::grouped

@@ -48,7 +48,7 @@ void run_fused(void (*gemm)(const Projection&, Variant, cudaStream_t), Projectio
 
 std::vector<Method> Projector::candidates(const ProjectionShape& shape) const {
   if (shape.experts > 0) {
-    const std::vector<GroupedVariant> grouped = grouped_variants();
+    const std::vector<GroupedVariant> grouped = grouped_variants(shape);
     return {grouped.begin(), grouped.end()};
   }
   const std::vector<SkinnyVariant> variants = skinny_variants(shape);
@@ -67,7 +67,7 @@ std::vector<LtFamily> Projector::families(const ProjectionShape& shape) const {
 
 bool Projector::supports(const ProjectionShape& shape, const Method& method) const {
   if (const auto* variant = std::get_if<GroupedVariant>(&method)) {
-    return shape.experts > 0 && std::ranges::count(grouped_variants(), *variant) > 0;
+    return shape.experts > 0 && std::ranges::count(grouped_variants(shape), *variant) > 0;
   }
   if (shape.experts > 0) return false;
   if (const auto* variant = std::get_if<SkinnyVariant>(&method)) {
