@@ -75,8 +75,8 @@ def draw_phases(axes: Axes, rows: list[Row]) -> None:
         for phase, ms in parts.items():
             share = ms / sum(parts.values())
             bar = axes.barh(y, share, left=left, height=0.6, color=colours.get(phase, OTHER_COLOUR))
-            labels = [f"{shown(phase, 20)} {as_time(ms)}", shown(phase, 20), ""]
-            fitting = next(label for label in labels if len(label) <= share * LETTERS_IN_A_BAR)
+            labels = [f"{shown(phase, 20)} {as_time(ms)}", shown(phase, 20)]
+            fitting = next((label for label in labels if len(label) + 1 <= share * LETTERS_IN_A_BAR), "")
             axes.bar_label(bar, [fitting], label_type="center", size="small")
             left += share
     keys = [Patch(color=colour, label=shown(phase, 20)) for phase, colour in (colours | {OTHER: OTHER_COLOUR}).items()]
