@@ -37,9 +37,9 @@ void launch_tile_kernel(const Projection& projection, cudaStream_t stream) {
   Projection job = projection;
   int choices_per_input = job.input_by_choice ? 1 : job.shape.per_token;
   int gated = job.shape.finish == Finish::kSwiGlu ? 1 : 0;
-  auto arguments =
-      std::to_array<void*>({&job.input, &job.weights, &job.output, &job.routing.counts, &job.routing.members,
-                            &job.routing.max_rows, &choices_per_input, &job.shape.columns, &job.shape.inner, &gated});
+  const auto addresses = [](auto&... values) { return std::array{static_cast<void*>(&values)...}; };
+  auto arguments = addresses(job.input, job.weights, job.output, job.routing.counts, job.routing.members,
+                             job.routing.max_rows, choices_per_input, job.shape.columns, job.shape.inner, gated);
   const dim3 grid(divide_up(job.shape.columns, kTileColumns), job.shape.experts);
   check(cudaLaunchKernel(static_cast<const void*>(kernel), grid, dim3(1), arguments.data(), 0, stream),
         "launch a kernel");
