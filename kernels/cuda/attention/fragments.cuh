@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/cuda/support/device_math.cuh"
+
 // A warp's 16 rows of a matrix, in registers. mma.sync and wgmma lay them out alike, so all the kernels share this.
 
 namespace stoker::attention {
@@ -15,16 +17,11 @@ inline constexpr unsigned kAllLanes = 0xffffffff;
 // Stands for the largest of no scores. It is finite so that subtracting it from a masked score does not give NaN.
 inline constexpr float kNoScore = -1e30F;
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpThreads; }
+using cuda::fast_exp2;
+using cuda::lane_index;
 
 // Read through a shuffle, which tells the compiler that the lanes agree on it.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0); }
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);

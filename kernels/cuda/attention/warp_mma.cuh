@@ -22,18 +22,11 @@ struct SwizzledRows {
   }
 };
 
+using cuda::commit_copies;
 using cuda::shared_address;
+using cuda::wait_for_copies;
 
 enum class Reads : uint8_t { kAgain, kOnce };
-
-// Closes a group of copies, which may be empty.
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all of this thread's groups but the latest kPending.
-template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
 
 // kThreads neighbouring threads copy the first `valid` rows, and zero the rest: a weight of zero does not cancel NaN.
 template <int kThreads, Reads kReads = Reads::kAgain, int kHeadDim, int kRows, typename Element>

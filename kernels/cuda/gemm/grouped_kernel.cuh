@@ -120,7 +120,7 @@ class Loader {
                    inside && i < input_lines_);
       }
     }
-    skinny::end_copy_group();
+    commit_copies();
   }
 
  private:
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads) grouped_kernel(const __grid_constant
   Sums<Tile> sums = {};
 #pragma unroll 1
   for (int step = 0; step < loader.steps(); ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Tile::kStages - 2) : "memory");
+    wait_for_copies<Tile::kStages - 2>();
     Tile::publish();
     __syncthreads();
     Tile::template start<kFp8>(sums, ring + step % Tile::kStages * kStageBytes<Tile>);

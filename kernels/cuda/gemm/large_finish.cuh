@@ -25,20 +25,18 @@ struct Corner {
   int part;
 };
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
 // The scales of a warp's rows and columns in FP8. They arrive while the tile is multiplied.
 template <int kColumns>
 struct TileScales {
   static_assert(kColumns <= kWarpSize * kPackElements);
 
   __device__ __forceinline__ void start_loads(const Job& job, const Corner& corner) {
-    const int within = lane() * kPackElements;
+    const int within = lane_index() * kPackElements;
     const int column = corner.column + within / (kColumns / 2) * job.half_distance + within % (kColumns / 2);
     columns = Pack::load(job.fp8_weights.scales + min(column, job.shape.columns - kPackElements));
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      rows[which] = job.fp8_input.scales[min(corner.row + lane() / 4 + 8 * which, job.shape.rows - 1)];
+      rows[which] = job.fp8_input.scales[min(corner.row + lane_index() / 4 + 8 * which, job.shape.rows - 1)];
     }
   }
 
@@ -66,7 +64,7 @@ class TileProducts {
     corner_ = corner;
     if constexpr (kFp8) {
       __syncwarp();
-      scales.columns.store(room_.column_scales + lane() * kPackElements);
+      scales.columns.store(room_.column_scales + lane_index() * kPackElements);
       __syncwarp();
     }
 #pragma unroll
@@ -76,7 +74,8 @@ class TileProducts {
       for (int i = 0; i < kPackElements; ++i) {
         values[i] = sums[square * kPackElements + i];
         if constexpr (kFp8) {
-          const float2 two = reinterpret_cast<const float2*>(room_.column_scales)[8 * square + i / 4 * 4 + lane() % 4];
+          const float2 two =
+              reinterpret_cast<const float2*>(room_.column_scales)[8 * square + i / 4 * 4 + lane_index() % 4];
           values[i] = values[i] * (i % 2 == 0 ? two.x : two.y) * scales.rows[i / 2 % 2];
         }
       }
@@ -116,7 +115,8 @@ class TileProducts {
   }
 
   __device__ __forceinline__ void stage(int square, uint4 values) const {
-    store_fragments(&room_.pack_at(lane() % kWarpRows, square % kLineSquares * 2 + lane() / kWarpRows), values);
+    store_fragments(&room_.pack_at(lane_index() % kWarpRows, square % kLineSquares * 2 + lane_index() / kWarpRows),
+                    values);
   }
 
   // Writes the staged lines if that square of the output was the last of them.
@@ -132,8 +132,8 @@ class TileProducts {
     constexpr int kRowsAtOnce = kWarpSize / kLinePacks;
     constexpr int kRounds = kWarpRows / kRowsAtOnce;
     const int stride = output_stride(job_.shape);
-    const int pack = lane() % kLinePacks;
-    const int row = lane() / kLinePacks;
+    const int pack = lane_index() % kLinePacks;
+    const int row = lane_index() / kLinePacks;
     const int column = first_column + pack * kPackElements;
     const int rows_left = pack < packs && column < stride ? job_.shape.rows - corner_.row - row : 0;
     Bf16* to =

@@ -123,7 +123,9 @@ __device__ __forceinline__ void start_step(float (&sums)[kCount], bool is_first,
 template <typename Atom, int kColumns, bool kFp8>
 __device__ __forceinline__ void compute_tiles(const Job& job, Shared<kColumns>& shared, int warp) {
   using Products = TileProducts<kColumns, kFp8>;
-  const auto release = [&](int stage) { Barrier::arrive(&shared.emptied[stage], lane(), lane() < kClusterBlocks); };
+  const auto release = [&](int stage) {
+    Barrier::arrive(&shared.emptied[stage], lane_index(), lane_index() < kClusterBlocks);
+  };
   const int warpgroup_row = warp / kWarpgroupWarps * kWarpgroupWarps * kWarpRows;
   const int end = job.tiles() * job.splits;
   const bool has_a_step_for_each_piece = job.steps >= Products::kPieces * job.splits;

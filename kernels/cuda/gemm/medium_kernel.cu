@@ -58,9 +58,10 @@ class Multiplier {
   __device__ __forceinline__ void write_swiglu(int first_pair) const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int row = first_row_ + lane() / 4 + 8 * which;
+      const int row = first_row_ + lane_index() / 4 + 8 * which;
       const float scale = row_scale<false>(job_, row, warp_reduce(squares_[which], Sum{}, 4));
-      Bf16* to = static_cast<Bf16*>(job_.output) + row * output_stride(job_.shape) + first_pair + 2 * (lane() % 4);
+      Bf16* to =
+          static_cast<Bf16*>(job_.output) + row * output_stride(job_.shape) + first_pair + 2 * (lane_index() % 4);
 #pragma unroll
       for (int set = 0; set < 2 * kUnits; ++set) {
         const float2 gate = sums_.at(which, set / 2 * 4 + set % 2);
@@ -77,25 +78,24 @@ class Multiplier {
   __device__ __forceinline__ void store(RowSums* of_row) const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int row = first_row_ + lane() / 4 + 8 * which;
+      const int row = first_row_ + lane_index() / 4 + 8 * which;
       const float squares = warp_reduce(squares_[which], Sum{}, 4);
       if (row >= job_.shape.rows) continue;
-      if (lane() % 4 == 0) of_row[row].squares = squares;
+      if (lane_index() % 4 == 0) of_row[row].squares = squares;
 #pragma unroll
-      for (int octet = 0; octet < sums_.kOctets; ++octet) of_row[row].place(octet, lane()) = sums_.at(which, octet);
+      for (int octet = 0; octet < sums_.kOctets; ++octet)
+        of_row[row].place(octet, lane_index()) = sums_.at(which, octet);
     }
   }
 
  private:
   static constexpr int kPieceBytes = sizeof(uint4);
 
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
   __device__ __forceinline__ void start_step(Header& header, Fragments& input) {
     Barrier::wait(&header.filled[cursor_.stage], cursor_.phase);
     const uint32_t stage = shared_address(header.ring()) + cursor_.stage * job_.stage_bytes;
     // The warpgroup needs even a warp that has no rows. Zeros cost it the least power.
-    const uint32_t row = stage + kUnits * kUnitBytes + (first_row_ + lane() % kWarpRows) * kStepBytes;
+    const uint32_t row = stage + kUnits * kUnitBytes + (first_row_ + lane_index() % kWarpRows) * kStepBytes;
     input = load(first_row_ < job_.shape.rows ? row : shared_address(header.zeros));
     if (!kFp8 && job_.norm.weights != nullptr) {
       square(input);
@@ -116,7 +116,8 @@ class Multiplier {
     Fragments input;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      input.slices[slice] = load_fragments(row + ((2 * slice + lane() / kWarpRows) ^ lane() % 8) * kPieceBytes);
+      input.slices[slice] =
+          load_fragments(row + ((2 * slice + lane_index() / kWarpRows) ^ lane_index() % 8) * kPieceBytes);
     }
     return input;
   }
@@ -129,7 +130,7 @@ class Multiplier {
     Fragments weighed;
 #pragma unroll
     for (int slice = 0; slice < kSlices; slice += 2) {
-      const uint4 weights = load_fragments(norm + slice * kSliceBytes + lane() / 8 * kPieceBytes);
+      const uint4 weights = load_fragments(norm + slice * kSliceBytes + lane_index() / 8 * kPieceBytes);
       weighed.slices[slice] = by(input.slices[slice], weights.x, weights.y);
       weighed.slices[slice + 1] = by(input.slices[slice + 1], weights.z, weights.w);
     }

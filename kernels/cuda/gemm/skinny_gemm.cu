@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Jo
 #pragma unroll 1
   for (uint32_t stage = ring; stage < ring_end; stage += layout.stage_bytes) {
     input.copy(stage, offset);
-    end_copy_group();
+    commit_copies();
     offset = offset / kStepBytes + 1 < ceil_div(job.row_bytes, kStepBytes) ? offset + kStepBytes : offset % kStepBytes;
   }
   input.prepare();
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Jo
         input.copy(stage, loader.offset());
         loader.advance();
       }
-      end_copy_group();
+      commit_copies();
       stage = stage + layout.stage_bytes < ring_end ? stage + layout.stage_bytes : ring;
     }
     __syncthreads();  // the tile before has been written

@@ -51,13 +51,11 @@ __device__ inline uint32_t further(uint32_t address, int lines, int pieces) {
          pieces / kBankPieces * kBankPieces * kPieceBytes;
 }
 
-__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
 // Waits until fewer than `stages` groups are pending. The instruction takes only a constant.
 template <int kStages = kMinStages>
 __device__ void wait_for_oldest_group(int stages) {
   if (stages == kStages || kStages == kMaxStages) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+    wait_for_copies<kStages - 1>();
   } else if constexpr (kStages < kMaxStages) {
     wait_for_oldest_group<kStages + 1>(stages);
   }

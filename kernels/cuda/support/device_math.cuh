@@ -15,6 +15,8 @@ inline constexpr int kPackElements = 8;  // the bf16 values in one 16-byte acces
 
 __host__ __device__ constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
 
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
 __device__ inline float widen(uint32_t bf16_bits) { return __uint_as_float(bf16_bits << 16); }
 __device__ inline Bf16 narrow(float value) { return {__bfloat16_as_ushort(__float2bfloat16_rn(value))}; }
 
@@ -101,6 +103,15 @@ __device__ inline void stream_piece(uint32_t to, const void* from, bool exists) 
       : "memory");
 }
 
+// Closes a group of copies, which may be empty.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Each lane names a piece of 16 bytes in shared memory. Every eight lanes' pieces become one register of an MMA's
 // operand.
 __device__ inline uint4 load_fragments(uint32_t piece) {
@@ -115,11 +126,15 @@ __device__ inline float inverse_rms(float sum_of_squares, int count, float epsil
   return rsqrtf(sum_of_squares / count + epsilon);
 }
 
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // __expf() would spend three more instructions on results that are too small to change the sum.
 __device__ inline float swiglu(float gate, float up) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-std::numbers::log2e_v<float> * gate));
-  return __fdividef(gate, 1 + power) * up;
+  return __fdividef(gate, 1 + fast_exp2(-std::numbers::log2e_v<float> * gate)) * up;
 }
 
 // `rotation` is a cosine and a sine.
