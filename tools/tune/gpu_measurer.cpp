@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "base/error.h"
 #include "kernels/cuda/support/probes.h"
@@ -60,8 +61,9 @@ std::optional<double> GpuMeasurer::joules(const ProjectionShape& shape, const Me
   cuda::fill_random(reinterpret_cast<Bf16*>(activations_.data()), activations_.size() / sizeof(Bf16), 1, stream_);
   cuda::route_at_random(samples.front(), stream_);
   const auto in_graph = static_cast<size_t>(std::min(std::ceil(kGraphUs / us), kMostInGraph));
+  // As in the tuner's timing, the parts that are left for the next norm do not count.
   const cuda::Graph graph(stream_, [&] {
-    for (size_t i = 0; i < in_graph; ++i) projector_.run(samples[i % samples.size()], method, stream_);
+    for (size_t i = 0; i < in_graph; ++i) std::ignore = projector_.start(samples[i % samples.size()], method, stream_);
   });
   const auto launches = static_cast<size_t>(std::ceil(kMeteredUs / (us * in_graph)));
   const cuda::Event start(cudaEventDefault);
