@@ -14,7 +14,7 @@ std::vector<grouped::Kernel> usable_grouped_kernels([[maybe_unused]] const Proje
   if (current_gpu().compute_capability != 90) return kernels;
   if constexpr (STOKER_CUTLASS) std::ranges::copy(grouped::hopper_kernels(), std::back_inserter(kernels));
   if constexpr (STOKER_TILE) {
-    if (!shape.fp8) std::ranges::copy(grouped::tile_kernels(), std::back_inserter(kernels));
+    if (!shape.fp8) kernels.push_back(grouped::tile_kernel());
   }
   return kernels;
 }

@@ -19,6 +19,6 @@ std::vector<Kernel> portable_kernels();
 std::vector<Kernel> hopper_kernels();
 
 // For bf16 on sm_90 alone. Defined only in a build with a compiler for CUDA Tile C++.
-std::vector<Kernel> tile_kernels();
+Kernel tile_kernel();
 
 }  // namespace stoker::cuda::grouped

@@ -1,8 +1,8 @@
 #include <array>
-#include <string>
 
 #include "base/units.h"
 #include "kernels/cuda/gemm/grouped_kernels.h"
+#include "kernels/cuda/gemm/grouped_tile.h"
 #include "kernels/cuda/support/runtime.h"
 
 asm(".pushsection .rodata\n"
@@ -15,31 +15,27 @@ extern "C" __attribute__((visibility("hidden"))) const std::byte stoker_grouped_
 namespace stoker::cuda::grouped {
 namespace {
 
-constexpr int kTileColumns = 64;
-
 // The library stays loaded for as long as the process lives, as the kernels that are linked in do.
-cudaKernel_t find_tile_kernel(int rows) {
-  static const auto library = [] {
-    cudaLibrary_t loaded = nullptr;
-    check(cudaLibraryLoadData(&loaded, stoker_grouped_tile_cubin, nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "load the kernels in CUDA Tile C++");
-    return loaded;
-  }();
+cudaKernel_t load_tile_kernel() {
+  cudaLibrary_t library = nullptr;
+  check(cudaLibraryLoadData(&library, stoker_grouped_tile_cubin, nullptr, nullptr, 0, nullptr, nullptr, 0),
+        "load the kernel in CUDA Tile C++");
   cudaKernel_t kernel = nullptr;
-  check(cudaLibraryGetKernel(&kernel, library, ("grouped_" + std::to_string(rows)).c_str()), "find a Tile kernel");
+  check(cudaLibraryGetKernel(&kernel, library, "grouped_tile"), "find the kernel in CUDA Tile C++");
   return kernel;
 }
 
 // A plain launch, since the kernel cannot wait for the one ahead. The driver takes its threads from the code.
-template <int kRows>
 void launch_tile_kernel(const Projection& projection, cudaStream_t stream) {
-  static auto* const kernel = find_tile_kernel(kRows);
+  static auto* const kernel = load_tile_kernel();
   Projection job = projection;
   int choices_per_input = job.input_by_choice ? 1 : job.shape.per_token;
   int gated = job.shape.finish == Finish::kSwiGlu ? 1 : 0;
+  int matrices = job.shape.experts * (1 + gated);
+  int width = job.shape.columns / (1 + gated);
   const auto addresses = [](auto&... values) { return std::array{static_cast<void*>(&values)...}; };
   auto arguments = addresses(job.input, job.weights, job.output, job.routing.counts, job.routing.members,
-                             job.routing.max_rows, choices_per_input, job.shape.columns, job.shape.inner, gated);
+                             job.routing.max_rows, choices_per_input, matrices, width, job.shape.inner, gated);
   const dim3 grid(divide_up(job.shape.columns, kTileColumns), job.shape.experts);
   check(cudaLaunchKernel(static_cast<const void*>(kernel), grid, dim3(1), arguments.data(), 0, stream),
         "launch a kernel");
@@ -47,8 +43,6 @@ void launch_tile_kernel(const Projection& projection, cudaStream_t stream) {
 
 }  // namespace
 
-std::vector<Kernel> tile_kernels() {
-  return {{{32, kTileColumns}, launch_tile_kernel<32>}, {{128, kTileColumns}, launch_tile_kernel<128>}};
-}
+Kernel tile_kernel() { return {{kTileRows, kTileColumns}, launch_tile_kernel}; }
 
 }  // namespace stoker::cuda::grouped
