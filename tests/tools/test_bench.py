@@ -142,6 +142,7 @@ def test_the_engine_is_compared_with_another_openai_server(bench, tmp_path, same
     flags = ["--worker", "ours", "--plain-worker", "theirs", "--only", "alone=1", "--loads", "1:20:8,3:5:4"]
     row = bench("serve", "-c", config, *flags, expect=0 if same_model else 1)["alone"]
     assert (samples(row, "equal first tokens") == [100]) == same_model
+    assert "warm caches" not in row["title"], "the other server has not run before"
     assert same_model or "answer differently" in row["failure"]
     for load in ("1 x 20 in, 8 out", "3 x 5 in, 4 out"):
         ours, alone, ratio = (samples(row, f"{load}: {who}") for who in ("under Stoker", "alone", "Stoker over alone"))

@@ -56,7 +56,7 @@ void compare_first_tokens(const std::vector<Answer>& ours, const std::vector<Ans
 Task<> measure_alone(Lab& lab, Row& row) {
   const Subject& plain = lab.plain_subject();
   const bool same_program = plain.name == lab.subject().name;
-  if (!same_program) row.title += ", of " + one_line(plain.name);
+  if (!same_program) row.title = "a start without Stoker, of " + one_line(plain.name);  // nothing warms its caches
   const Server& server = *co_await lab.settled_server();  // which also warms the program's caches
   const bool compares = !same_program && lab.subject().model;
   const std::vector<Ask> compared = lab.new_asks(compares ? kComparedPrompts : 0, kComparedPromptTokens, 1);
